@@ -1,0 +1,49 @@
+"""Train Hugging Face language models on any parallel layout, and resume on any other.
+
+Each verb of the command line is a function of the same settings:
+
+    archspan.train("qwen3-8b", {"train.steps": 100})
+
+The verbs import their jobs when called, so that importing this package doesn't import torch.
+"""
+
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from archspan.config.load import Config, Overrides, load_settings
+from archspan.errors import ArchspanError, InputError, RunError
+from archspan.registry import load_plugins
+
+__all__ = ["ArchspanError", "InputError", "RunError", "export", "generate", "preview", "tokenize", "train"]
+
+
+def train(config: Config = None, overrides: Overrides = None) -> dict[str, Any]:
+    """Pretrain or fine-tune, or resume the run in `out`. Returns the run's state and its last line of metrics."""
+    return _run("train", config, overrides)
+
+
+def preview(config: Config = None, overrides: Overrides = None) -> None:
+    """Show the first samples that `train` would see, with the learned tokens marked."""
+    _run("preview", config, overrides)
+
+
+def export(config: Config = None, overrides: Overrides = None) -> Path:
+    """Write any model or run as a Hugging Face folder, and verify it. Returns the folder."""
+    return _run("export", config, overrides)
+
+
+def generate(config: Config = None, overrides: Overrides = None) -> list[str]:
+    """Complete prompts. Returns the completions."""
+    return _run("generate", config, overrides)
+
+
+def tokenize(config: Config = None, overrides: Overrides = None) -> Path:
+    """Write text as Megatron's indexed format. Returns the prefix of the .bin and .idx files."""
+    return _run("tokenize", config, overrides)
+
+
+def _run(verb: str, config: Config, overrides: Overrides) -> Any:
+    settings = load_settings(config, overrides)
+    load_plugins(settings.plugins)
+    return getattr(import_module(f"archspan.jobs.{verb}"), verb)(settings)

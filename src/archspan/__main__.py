@@ -1,0 +1,3 @@
+from archspan.cli import main
+
+main()

@@ -1,0 +1,85 @@
+"""Words to settings to one function, and errors to an exit status."""
+
+import os
+import sys
+import time
+from collections.abc import Callable
+from typing import Annotated
+
+import typer
+
+import archspan
+from archspan.config.launcher import launched_rank
+from archspan.config.load import Config, Overrides, find_config, parse_overrides
+from archspan.errors import ArchspanError
+from archspan.recipes import recipe_files
+
+app = typer.Typer(
+    help="Train Hugging Face language models on any parallel layout, and resume on any other.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Words = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[CONFIG] [key=value ...]", help="A TOML file or a recipe's name, then settings."),
+]
+
+
+@app.command()
+def train(
+    words: Words = None,
+    preview: Annotated[bool, typer.Option("--preview", help="Only show samples, with learned tokens marked.")] = False,
+) -> None:
+    """Pretrain or fine-tune, or resume the run in `out`."""
+    _call(archspan.preview if preview else archspan.train, words)
+
+
+@app.command()
+def export(words: Words = None) -> None:
+    """Write any model or run as a Hugging Face folder, and verify it."""
+    _call(archspan.export, words)
+
+
+@app.command()
+def generate(words: Words = None) -> None:
+    """Complete prompts."""
+    _call(archspan.generate, words)
+
+
+@app.command()
+def tokenize(words: Words = None) -> None:
+    """Write text as Megatron's .bin and .idx files."""
+    _call(archspan.tokenize, words)
+
+
+@app.command()
+def recipes(name: Annotated[str | None, typer.Argument(help="The recipe to print.")] = None) -> None:
+    """List the recipes, or print one to edit."""
+    if name is not None:
+        print(find_config(name).read_text(encoding="utf-8"), end="")
+        return
+    for recipe, path in recipe_files().items():
+        print(f"{recipe:12} {path.read_text(encoding='utf-8').splitlines()[0].removeprefix('# ')}")
+
+
+def _call(verb: Callable[[Config, Overrides], object], words: list[str] | None) -> None:
+    words = words or []
+    if words and ("=" not in words[0] or os.path.isfile(words[0])):  # noqa: PTH113, Path raises on a long name
+        verb(words[0], parse_overrides(words[1:]))
+    else:
+        verb(None, parse_overrides(words))
+
+
+def main() -> None:
+    try:
+        app(prog_name="archspan")
+    except ArchspanError as error:
+        rank = launched_rank()
+        if rank is None or rank.number == 0:
+            print(f"archspan: {error}", file=sys.stderr)
+        else:
+            time.sleep(2)  # rank 0 has the same message, and a launcher ends it once any rank exits
+        sys.exit(error.status)

@@ -1,0 +1,164 @@
+"""Defaults, base, file and overrides to one `Settings`. The last one wins."""
+
+import difflib
+import os
+import tomllib
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, get_args
+
+import tomli_w
+from pydantic import TypeAdapter, ValidationError
+from pydantic.fields import FieldInfo
+
+from archspan.config.schema import LENGTH_KEYS, Settings
+from archspan.config.section import Section
+from archspan.errors import InputError
+from archspan.recipes import recipe_files
+
+Config = str | os.PathLike[str] | None
+Overrides = Mapping[str, Any] | None
+Table = dict[str, Any]
+
+REPLACED_WHOLE = {("data", "path")}
+
+
+def load_settings(config: Config = None, overrides: Overrides = None) -> Settings:
+    """`overrides` has dotted keys or nested tables, and `None` unsets a key."""
+    table = _read_with_bases(find_config(config), ()) if config is not None else {}
+    return _validate(_overridden(table, overrides or {}))
+
+
+def updated(settings: Settings, overrides: Mapping[str, Any]) -> Settings:
+    return _validate(_overridden(as_table(settings), overrides))
+
+
+def as_table(settings: Settings) -> Table:
+    return settings.model_dump(mode="json", exclude_none=True)
+
+
+def as_toml(settings: Settings) -> str:
+    return tomli_w.dumps(as_table(settings))
+
+
+def parse_overrides(words: Iterable[str]) -> Table:
+    """`key=value` words. A value is TOML, or else text; where the key wants text, `1.0` and `true` stay text."""
+    fields = dict(setting_fields())
+    overrides: Table = {}
+    for word in words:
+        key, equals, text = word.partition("=")
+        if not equals:
+            raise InputError(f"{word!r} is not a setting. Write key=value, and name the config file first.")
+        overrides.pop(key, None)  # a repeated key takes its last place in the order
+        overrides[key] = _parse_value(text, fields.get(key)) if text else None
+    return overrides
+
+
+def setting_fields(section: type[Section] = Settings, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """Every dotted key that holds a value."""
+    for name, field in section.model_fields.items():
+        kinds = (field.annotation, *get_args(field.annotation))
+        if tables := [kind for kind in kinds if type(kind) is type(Section)]:
+            yield from setting_fields(tables[0], f"{prefix}{name}.")
+        else:
+            yield prefix + name, field
+
+
+def find_config(name: str | os.PathLike[str], folder: Path = Path()) -> Path:
+    recipes = recipe_files()
+    if (path := folder / Path(name).expanduser()).is_file():
+        return path
+    if name in recipes:
+        return recipes[str(name)]
+    raise InputError(f"{os.fspath(name)!r} is neither a file nor a recipe. The recipes are {', '.join(recipes)}.")
+
+
+def _parse_value(text: str, field: FieldInfo | None) -> Any:
+    try:
+        (value,) = tomllib.loads(f"value = {text}").values()
+    except ValueError:
+        return text
+    if field is None:
+        return value
+    if isinstance(value, str):
+        return value if text[0] == text[-1] else text  # TOML would drop what follows a `#`
+    return text if _accepts(field, text) and not _accepts(field, value) else value
+
+
+def _accepts(field: FieldInfo, value: Any) -> bool:
+    try:
+        TypeAdapter(field.annotation).validate_python(value)
+    except ValidationError:
+        return False
+    return True
+
+
+def _read_with_bases(path: Path, children: tuple[Path, ...]) -> Table:
+    if path.resolve() in children:
+        raise InputError(f"{path}: `base` leads back to this file. Remove the loop.")
+    try:
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path}: not a readable TOML file in UTF-8: {error}") from None
+    if "base" not in table:
+        return table
+    name = str(table.pop("base"))
+    names_itself = (path.parent / name).resolve() == path.resolve() and name in recipe_files()
+    base = recipe_files()[name] if names_itself else find_config(name, path.parent)
+    return _merged(_read_with_bases(base, (*children, path.resolve())), table)
+
+
+def _overridden(table: Table, overrides: Mapping[str, Any]) -> Table:
+    known = [key for key, _ in setting_fields()]
+    for key, value in overrides.items():
+        if value is None and not any(f"{key}.".startswith(f"{k}.") or k.startswith(f"{key}.") for k in known):
+            raise InputError(_unknown(key))
+        for name in reversed(key.split(".")):
+            value = {name: value}
+        table = _merged(table, value)
+    return table
+
+
+def _merged(below: Table, above: Mapping[str, Any], path: tuple[str, ...] = ()) -> Table:
+    merged = dict(below)
+    if path == ("train",) and any(above.get(key) is not None for key in LENGTH_KEYS):
+        merged = {key: value for key, value in below.items() if key not in LENGTH_KEYS}
+    for key, value in above.items():
+        old = merged.get(key)
+        if isinstance(value, Mapping) and (*path, key) not in REPLACED_WHOLE:
+            inner = _merged(old if isinstance(old, dict) else {}, value, (*path, key))
+            if inner or not value or key in merged:  # unsetting a key doesn't create its table
+                merged[key] = inner
+        elif value is None:
+            merged.pop(key, None)
+        else:
+            merged[key] = os.fspath(value) if isinstance(value, os.PathLike) else value
+    return merged
+
+
+def _validate(table: Table) -> Settings:
+    try:
+        return Settings.model_validate(table)
+    except ValidationError as error:
+        problems = error.errors()
+    first = problems[0]
+    where = ".".join(map(str, first["loc"]))
+    if first["type"] == "extra_forbidden":
+        value = first["input"]
+        while isinstance(value, dict) and value:
+            name, value = next(iter(value.items()))
+            where += f".{name}"
+        raise InputError(_unknown(where))
+    # A union reports once for each of its members, under the key followed by the member's name.
+    key = next((key for key, _ in setting_fields() if f"{where}.".startswith(f"{key}.")), where)
+    own = [p for p in problems if f"{'.'.join(map(str, p['loc']))}.".startswith(f"{key}.")]
+    reasons = dict.fromkeys(p["msg"].removeprefix("Value error, ").replace("Input should", "it should") for p in own)
+    given = "" if isinstance(first["input"], dict) else f" = {first['input']!r}"
+    raise InputError(f"{key}{given}: {', or '.join(reasons)}.")
+
+
+def _unknown(key: str) -> str:
+    known = [name for name, _ in setting_fields()]
+    same_leaf = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
+    nearest = difflib.get_close_matches(key, same_leaf or known, n=1, cutoff=0)[0]
+    return f"{key} is not a setting. The nearest one is {nearest}."

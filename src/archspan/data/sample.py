@@ -1,0 +1,28 @@
+"""What a data source hands to the engine."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+IGNORED = -100
+"""The target of a token that is not learned from."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One sequence of at most `data.seq_len` tokens, with no padding."""
+
+    tokens: np.ndarray  # [length] int64
+    targets: np.ndarray  # [length] int64: the token that should follow each one, or IGNORED
+    lengths: tuple[int, ...]  # of the spans that attend within themselves; positions start again in each
+
+
+class Source(Protocol):
+    """Samples in a fixed order. Shuffling and blending happen outside."""
+
+    fingerprint: str  # changes when, and only when, the samples do
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int) -> Sample: ...

@@ -1,0 +1,17 @@
+"""The failures that users can act on. Each carries the exit status that the command line gives it."""
+
+
+class ArchspanError(Exception):
+    """A failure whose message says all there is to say, so it is shown without a traceback."""
+
+    status = 1
+
+
+class RunError(ArchspanError):
+    """The job failed while running."""
+
+
+class InputError(ArchspanError):
+    """Bad settings or input. The message names the key, or the file and line, and the cure."""
+
+    status = 2
