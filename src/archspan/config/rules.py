@@ -1,0 +1,158 @@
+"""The rules that a layout must meet, each by name. They run before any process starts."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from archspan.config.schema import LayoutSettings
+from archspan.errors import InputError
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """What the rules need to know about a model."""
+
+    layers: int
+    hidden: int
+    intermediate: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    vocabulary: int
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A model, a layout and the ranks that they are to run on."""
+
+    model: Sizes
+    layout: LayoutSettings
+    ranks: int
+    per_node: int
+    fp8: bool = False
+
+    @property
+    def dp(self) -> int:
+        return self.ranks // (self.layout.tp * self.layout.cp * self.layout.pp)
+
+    @property
+    def shards(self) -> int:
+        """The ranks that share one copy of the state."""
+        within, holders = self.layout.shard_within, self.dp * self.layout.cp
+        if within == "node":
+            return min(holders, max(1, self.per_node // self.layout.tp))
+        return holders if within == "job" else within
+
+
+def ranks_fill_the_layout(p: Placement) -> str | None:
+    tp, cp, pp = p.layout.tp, p.layout.cp, p.layout.pp
+    if p.ranks % (tp * cp * pp):
+        return f"layout.tp x layout.cp x layout.pp = {tp} x {cp} x {pp} = {tp * cp * pp} does not divide ranks = {p.ranks}"
+    return None
+
+
+def heads_split_evenly(p: Placement) -> str | None:
+    tp, cp = p.layout.tp, p.layout.cp
+    if p.model.heads % (tp * cp):
+        return f"layout.tp x layout.cp = {tp} x {cp} does not divide the model's {p.model.heads} attention heads"
+    return None
+
+
+def kv_heads_split_evenly(p: Placement) -> str | None:
+    tp, kv_heads, head_dim = p.layout.tp, p.model.kv_heads, p.model.head_dim
+    if kv_heads % tp and (tp % kv_heads or head_dim % (tp // kv_heads)):
+        return f"layout.tp = {tp} can share out neither the {kv_heads} KV heads nor the {head_dim} columns of each"
+    return None
+
+
+def mlp_splits_evenly(p: Placement) -> str | None:
+    if p.model.intermediate % p.layout.tp:
+        return f"layout.tp = {p.layout.tp} does not divide the model's intermediate_size of {p.model.intermediate}"
+    return None
+
+
+def stages_have_layers(p: Placement) -> str | None:
+    pp, vp = p.layout.pp, p.layout.vp
+    if pp * vp > p.model.layers:
+        return f"layout.pp x layout.vp = {pp} x {vp} stages are more than the model's {p.model.layers} layers"
+    return None
+
+
+def interleaving_needs_a_pipeline(p: Placement) -> str | None:
+    if p.layout.vp > 1 and p.layout.pp == 1:
+        return f"layout.vp = {p.layout.vp} interleaves a pipeline, but layout.pp = 1"
+    return None
+
+
+def shards_make_whole_copies(p: Placement) -> str | None:
+    holders = p.dp * p.layout.cp
+    if p.dp and holders % p.shards:
+        return f"layout.shard_within makes groups of {p.shards} ranks, which does not divide dp x cp = {holders}"
+    return None
+
+
+def fp8_widths_are_aligned(p: Placement) -> str | None:
+    model, tp = p.model, p.layout.tp
+    widths = {
+        "hidden_size": model.hidden,
+        "intermediate_size": model.intermediate // tp,
+        "attention output": model.heads * model.head_dim // tp,
+        "QKV projection": (model.heads + 2 * model.kv_heads) * model.head_dim // tp,
+    }
+    for name, width in widths.items():
+        if p.fp8 and width % 16:
+            return f'train.precision = "fp8" needs multiples of 16, but at layout.tp = {tp} the {name} is {width} wide'
+    return None
+
+
+RULES: tuple[Callable[[Placement], str | None], ...] = (
+    ranks_fill_the_layout,
+    heads_split_evenly,
+    kv_heads_split_evenly,
+    mlp_splits_evenly,
+    stages_have_layers,
+    interleaving_needs_a_pipeline,
+    shards_make_whole_copies,
+    fp8_widths_are_aligned,
+)
+
+
+def broken_rule(placement: Placement) -> str | None:
+    return next((f"{why} (rule {rule.__name__})" for rule in RULES if (why := rule(placement))), None)
+
+
+def check_layout(placement: Placement) -> None:
+    if why := broken_rule(placement):
+        asked = placement.layout
+        nearest = sorted(valid_layouts(placement), key=lambda layout: _distance(layout, asked))[:3]
+        offers = "".join(f"\n  {_as_words(layout, asked)}" for layout in nearest)
+        cure = f"On {placement.ranks} rank(s), the nearest layouts that work are:{offers}"
+        raise InputError(f"{why}. {cure if nearest else 'No layout works; use train.precision=bf16.'}")
+
+
+def valid_layouts(placement: Placement) -> Iterator[LayoutSettings]:
+    """Every split of the ranks that works, with the other choices kept as far as they can be."""
+    asked = placement.layout
+    for tp in _divisors(placement.ranks):
+        for cp in _divisors(placement.ranks // tp):
+            for pp in _divisors(placement.ranks // tp // cp):
+                vp = max(1, min(asked.vp, placement.model.layers // pp)) if pp > 1 else 1
+                for within in (asked.shard_within, "job"):
+                    layout = asked.model_copy(update={"tp": tp, "cp": cp, "pp": pp, "vp": vp, "shard_within": within})
+                    if broken_rule(replace(placement, layout=layout)) is None:
+                        yield layout
+                        break
+
+
+def _distance(a: LayoutSettings, b: LayoutSettings) -> float:
+    ratios = (getattr(a, key) / getattr(b, key) for key in ("tp", "cp", "pp", "vp"))
+    return sum(abs(math.log(ratio)) + (ratio != 1) for ratio in ratios) + (a.shard_within != b.shard_within)
+
+
+def _as_words(layout: LayoutSettings, asked: LayoutSettings) -> str:
+    keys = [key for key, value in layout if key in ("tp", "cp", "pp") or value != getattr(asked, key)]
+    return " ".join(f"layout.{key}={getattr(layout, key)}" for key in keys)
+
+
+def _divisors(number: int) -> list[int]:
+    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]

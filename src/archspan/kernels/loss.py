@@ -1,0 +1,32 @@
+"""The two passes over a chunk of logits that a loss needs: a statistic of each row, then the gradient."""
+
+import torch
+from torch import Tensor
+
+from archspan.kernels.dispatch import kernel
+from archspan.kernels.fp8 import E5M2, Fp8, scale_for
+
+
+@kernel
+def log_normalizer(logits: Tensor, words: int) -> Tensor:
+    """The logsumexp [T] of the first `words` columns of `logits` [T, V]. The rest are padding."""
+    return logits[:, :words].float().logsumexp(1)
+
+
+@kernel
+def logit_gradient(
+    logits: Tensor, words: int, normalizer: Tensor, targets: Tensor, by_normalizer: Tensor, by_target: Tensor, fp8: bool
+) -> Tensor:
+    """`softmax * by_normalizer + one_hot(targets) * by_target`, which may overwrite the logits.
+
+    A target that is not one of these columns has no one-hot part. In FP8 the result is E5M2, since most of a large
+    vocabulary's probabilities are below the range of E4M3.
+    """
+    columns = torch.arange(logits.shape[1], device=logits.device)
+    gradient = (logits.float() - normalizer[:, None]).exp_().mul_(by_normalizer[:, None])
+    gradient += (columns == targets[:, None]) * by_target[:, None]
+    gradient[:, words:] = 0
+    if not fp8:
+        return gradient.to(logits.dtype)
+    scale = scale_for(by_normalizer.abs() + by_target.abs(), E5M2)
+    return Fp8((gradient / scale[:, None]).to(E5M2), scale)

@@ -1,0 +1,54 @@
+"""The unit that a stage is made of, and what a model needs to know in order to build one."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from archspan.config.schema import LoraSettings
+from archspan.nn.context import Context
+from archspan.nn.matmul import Matmul
+from archspan.parallel.group import Group
+from archspan.parallel.weight import Weight
+
+Rows = dict[str, Tensor]  # each [T, width]; but "loss" is one number
+
+
+class Scores(NamedTuple):
+    """What the head knows about each row's logits [T]. An objective is any differentiable function of these."""
+
+    target: Tensor  # the target token's logit
+    normalizer: Tensor  # the logsumexp over the vocabulary
+
+
+Objective = Callable[[Scores], Tensor]  # the loss of each row [T]
+
+
+@dataclass(frozen=True)
+class Parts:
+    """The choices that are the job's rather than the model's."""
+
+    tp: Group = field(default_factory=Group)
+    matmul: Matmul = field(default_factory=Matmul)
+    head_matmul: Matmul = field(default_factory=Matmul)
+    lora: LoraSettings | None = None
+    objective: Objective | None = None
+
+
+class Block(nn.Module):
+    """Reads named rows and writes named rows. Its weights are gathered, reduced and recomputed together."""
+
+    reads: tuple[str, ...] = ("hidden",)
+    writes: dict[str, int]  # with their widths
+    recomputes = False  # whether `train.recompute` applies
+
+    def forward(self, rows: Rows, context: Context) -> Rows:
+        raise NotImplementedError
+
+    def flops(self, span: float) -> float:
+        """For a token's forward and backward passes over all tp ranks, in documents of `span` tokens."""
+        return sum(part.flops(span) for part in self.modules() if part is not self and hasattr(part, "flops"))  # type: ignore[operator]
+
+    def weights(self) -> Iterator[Weight]:
+        return (weight for weight in self.parameters() if isinstance(weight, Weight))

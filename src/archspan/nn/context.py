@@ -1,0 +1,100 @@
+"""What layers know about their rows. The context owns everything that looks across rows, such as attention."""
+
+import inspect
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.varlen import varlen_attn
+from torch.nn.functional import scaled_dot_product_attention
+
+from archspan.nn.recompute import Recomputation
+from archspan.parallel.collectives import heads_to_rows, rows_to_heads
+from archspan.parallel.group import Group
+
+# torch 2.11 takes grouped heads without being told.
+_GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+_SAME_SHAPES = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
+_CHANGING_SHAPES = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]  # cuDNN plans for each
+
+
+class Context:
+    """`tokens` and `positions` cover the rows that a layer has after gathering over tp."""
+
+    def __init__(self, tokens: Tensor, positions: Tensor) -> None:
+        self.tokens, self.positions = tokens, positions
+        self.angles: dict[object, tuple[Tensor, Tensor]] = {}  # shared by the layers that have the same RoPE
+        self.recomputation = Recomputation()
+        self.recomputable = self.recomputation.offer
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, layer: object, window: int | None) -> Tensor:
+        """Causal attention on [T, N, D]. A token sees at most `window` tokens, itself included."""
+        raise NotImplementedError
+
+
+class PackedContext(Context):
+    """Documents back to back, each attending within itself. Under context parallelism a rank has a part of the rows."""
+
+    targets: Tensor  # [T], negative where a row counts nowhere
+    counted: Tensor | None  # the rows that have targets, padded with one that hasn't; given where that saves work
+    loss_scale: float  # 1 over the targets of the whole step
+
+    def __init__(self, tokens: Tensor, positions: Tensor, lengths: Sequence[int], starts: Tensor, cp: Group) -> None:
+        """`lengths` and their int32 cumulative sum `starts` cover the rows of all the cp ranks."""
+        super().__init__(tokens, positions)
+        self.lengths, self.starts, self.cp = lengths, starts, cp
+        self.longest = max(lengths)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, layer: object, window: int | None) -> Tensor:
+        if k.shape[1] % self.cp.size:  # each rank needs the keys of its own queries
+            repeats = self.cp.size // math.gcd(k.shape[1], self.cp.size)
+            k, v = (x.repeat_interleave(repeats, 1) for x in (k, v))
+        q, k, v = (rows_to_heads(x, self.cp) for x in (q, k, v))
+        return heads_to_rows(self._attend(q, k, v, window if window and window < self.longest else None), self.cp)
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
+        fused = q.is_cuda and q.dtype != torch.float32
+        even = self.longest * len(self.lengths) == len(q)
+        if even and not (fused and (window or self.longest % 128)):  # an odd length is unlikely to come again
+            batched = (x.view(-1, self.longest, *x.shape[1:]) for x in (q, k, v))
+            return _causal(*batched, window=window, backends=_SAME_SHAPES).flatten(0, 1)
+        if fused:
+            sizes = self.starts, self.starts, self.longest, self.longest
+            return varlen_attn(q, k, v, *sizes, window_size=(window - 1 if window else -1, 0), **_GROUPED)  # type: ignore[return-value, arg-type]
+        documents = zip(*(x[None].split(list(self.lengths), 1) for x in (q, k, v)), strict=True)
+        return torch.cat([_causal(*document, window=window, backends=_CHANGING_SHAPES)[0] for document in documents])
+
+
+class CachedContext(Context):
+    """One sequence that grows. Keys and values of the earlier rows are kept."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity, self.length = capacity, 0
+        self._cache: dict[object, Tensor] = {}
+
+    def advance(self, tokens: Tensor) -> None:
+        """Makes `tokens` the rows of the next pass."""
+        super().__init__(tokens, torch.arange(self.length, self.length + len(tokens), device=tokens.device))
+        self.length += len(tokens)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, layer: object, window: int | None) -> Tensor:
+        if layer not in self._cache:
+            self._cache[layer] = k.new_empty(2, 1, self.capacity, *k.shape[1:])
+        keys, values = self._cache[layer][:, :, : self.length]
+        keys[0, -len(q) :], values[0, -len(q) :] = k, v
+        first = max(0, self.length - len(q) + 1 - window) if window else 0
+        return _causal(q[None], keys[:, first:], values[:, first:], window=window, backends=_CHANGING_SHAPES)[0]
+
+
+def _causal(q: Tensor, k: Tensor, v: Tensor, *, window: int | None, backends: list[SDPBackend]) -> Tensor:
+    """On [batch, length, N, D]. The queries are the last of the keys' rows."""
+    queries, keys, mask = q.shape[1], k.shape[1], None
+    if queries > 1 and (queries < keys or (window and window < keys)):
+        distance = torch.arange(keys - queries, keys, device=q.device)[:, None] - torch.arange(keys, device=q.device)
+        mask = (distance >= 0) & (distance < (window or keys))
+    with sdpa_kernel(backends, set_priority=True):
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        out = scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None and queries > 1, enable_gqa=True)
+    return out.transpose(1, 2)

@@ -1,0 +1,68 @@
+"""A parameter that knows which boxes it holds. It is declared without memory, and gets its values from a buffer."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from archspan.parallel.boxes import Box
+
+
+class Weight(nn.Parameter):
+    """Boxes of equal width, stacked by rows. Rows beyond them are padding, and stay zero.
+
+    A layer may use it like any parameter. A layer that computes the gradient itself calls `accumulate` or `gradient`,
+    and returns none to autograd.
+    """
+
+    boxes: tuple[Box, ...]
+    local_shape: tuple[int, ...]
+    split: bool  # over the tensor-parallel ranks; otherwise each has all of it, and a part of its gradient
+    mean: float  # of its random initial values
+    std: float
+    projection: bool  # a layer's matrix, as opposed to an embedding, a norm, a bias or an adapter
+    fp8: bool  # every use of it is an FP8 matmul, so if it is frozen it can be stored in FP8
+    scale: Tensor | None  # of a weight that is stored in FP8
+    copies: dict[str, Any]  # forms derived from the current values, dropped when those change
+    written: bool  # since the gradient was last reduced
+    find_gradient: Callable[[], Tensor]
+
+    def __new__(
+        cls, boxes: Sequence[Box], *, split: bool = False, mean: float = 0.0, std: float = 0.0, rows: int | None = None
+    ) -> "Weight":
+        weight = Tensor._make_subclass(cls, torch.empty(0), True)
+        rows = rows or sum(len(box.rows) for box in boxes)
+        weight.local_shape = (rows, len(boxes[0].columns)) if len(boxes[0].whole) > 1 else (rows,)
+        weight.boxes, weight.split, weight.mean, weight.std = tuple(boxes), split, mean, std
+        weight.projection = weight.fp8 = weight.written = False
+        weight.scale, weight.copies = None, {}
+        return weight
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"Weight({', '.join(box.name for box in self.boxes)}, {self.local_shape})"
+
+    @property
+    def decays(self) -> bool:
+        return len(self.local_shape) > 1
+
+    def gradient(self) -> tuple[Tensor, bool]:
+        """Where the gradient is summed, and whether that holds a sum yet. If not, the caller overwrites it."""
+        written, self.written = self.written, True
+        return self.find_gradient(), written
+
+    def accumulate(self, addend: Tensor) -> None:
+        if self.requires_grad:
+            gradient, written = self.gradient()
+            gradient.add_(addend) if written else gradient.copy_(addend)
+
+    def take_autograd_gradient(self) -> None:
+        if self.grad is not None:
+            self.accumulate(self.grad)
+            self.grad = None
+
+    def initial(self, box: Box, seed: int, device: torch.device) -> Tensor:
+        """The random values that `box` starts with, on any layout."""
+        if not self.std:
+            return torch.full(box.shape, self.mean, device=device)
+        return box.noise(seed, 0).normal(*box.shape, device).mul_(self.std).add_(self.mean)
