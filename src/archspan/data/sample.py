@@ -21,7 +21,7 @@ class Sample:
 class Source(Protocol):
     """Samples in a fixed order. Shuffling and blending happen outside."""
 
-    fingerprint: str  # changes when, and only when, the samples do
+    fingerprint: str  # of the contents, wherever they lie and whatever `data.seq_len` cuts them to
 
     def __len__(self) -> int: ...
 

@@ -1,0 +1,216 @@
+"""Rows to what they hold: plain text, or conversations in the form that chat templates take."""
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from archspan.config.data import FieldSettings
+from archspan.data.rows import MAX_ROW, Row, require_unicode, too_long
+from archspan.errors import InputError
+
+Message = dict[str, Any]
+
+USUAL_NAMES = {
+    "text": ("text", "content"),
+    "messages": ("messages", "conversations", "conversation"),
+    "prompt": ("prompt", "instruction", "question"),
+    "input": ("input", "context"),
+    "completion": ("completion", "output", "response", "answer"),
+    "system": ("system", "system_prompt"),
+    "tools": ("tools", "functions"),
+    "instances": ("instances",),
+    "history": ("history",),
+    "turns": ("turns",),
+    "image": ("image", "images"),
+}
+ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "function_call"), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
+}
+
+
+@dataclass(frozen=True)
+class Text:
+    where: str
+    blocks: Iterable[str]
+
+
+@dataclass(frozen=True)
+class Conversation:
+    where: str
+    messages: list[Message]
+    learned: list[int]  # the assistant's turns that are in the loss
+    tools: list[dict[str, Any]] | None
+
+
+class Columns:
+    """Finds a row's columns by what they are for: under the names in `data.fields`, else under their usual ones."""
+
+    def __init__(self, fields: FieldSettings) -> None:
+        self.named = fields.model_dump(exclude_none=True)
+        self._header: tuple[str, ...] | None = None
+        self._plan: dict[str, list[str]] = {}
+
+    def of(self, row: Row) -> dict[str, Any]:
+        if isinstance(row.value, str):
+            return {"text": row.value}
+        if not isinstance(row.value, dict):
+            raise InputError(f'{row.where}: a row must be an object, such as {{"text": "..."}}. Mend or remove it.')
+        if (header := tuple(row.value)) != self._header:
+            self._plan, self._header = self._find(header, row.where), header
+        found = {}
+        for purpose, names in self._plan.items():
+            if len(names) > 1:
+                found[purpose] = "\n".join(as_text(row.value[name], name, row.where) for name in names)
+            elif (value := row.value[names[0]]) is not None:
+                found[purpose] = value
+        return found
+
+    def _find(self, header: tuple[str, ...], where: str) -> dict[str, list[str]]:
+        def column(name: str) -> str | None:
+            return name if name in header else next((c for c in header if c.strip().lower() == name.lower()), None)
+
+        plan = {}
+        for purpose, named in self.named.items():
+            names = [named] if isinstance(named, str) else named
+            if len(found := [c for c in map(column, names) if c is not None]) == len(names):
+                plan[purpose] = found
+            elif purpose not in ("input", "system", "tools"):  # which only some rows have
+                raise InputError(f"{where}: data.fields.{purpose} is {named!r}, but the columns are {list(header)}.")
+        if "text" in plan:
+            return plan
+        taken = {name for names in plan.values() for name in names}
+        shadowed = ("text", "messages") if plan.keys() & {"prompt", "completion"} else ()
+        for purpose, usual in USUAL_NAMES.items():
+            found = [c for c in map(column, usual) if c is not None and c not in taken]
+            if found and purpose not in self.named and purpose not in shadowed:
+                plan[purpose] = found[:1]
+        return plan
+
+
+def read_documents(row: Row, columns: Columns) -> list[Text] | list[Conversation]:
+    """One document, but for Self-Instruct's rows, which have one for each of their `instances`."""
+    if isinstance(row.value, Iterator):
+        return [Text(row.where, row.value)]
+    found, where = columns.of(row), row.where
+    if "messages" in found:
+        return [_conversation([], as_list(found["messages"], "the conversation", where), found, where)]
+    if "instances" in found and "prompt" in found:
+        instances = as_list(found["instances"], "instances", where)
+        return [_exchange(found | Columns(FieldSettings()).of(Row(where, each)), where) for each in instances]
+    if "completion" in found and found.keys() & {"prompt", "input"}:
+        return [_exchange(found, where)]
+    if "text" in found:
+        return [Text(where, [as_text(found["text"], "the text", where)])]
+    filled = [name for name, value in row.value.items() if value is not None]
+    raise InputError(
+        f"{where}: found neither text nor a conversation in the columns {filled}. "
+        "Name the columns with data.fields.text, data.fields.messages, or data.fields.prompt and .completion."
+    )
+
+
+def as_text(value: Any, what: str, where: str) -> str:
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        return str(value)
+    if not isinstance(value, str):
+        raise InputError(f"{where}: {what} must be a string, not {value!r:.60}. Mend or remove the row.")
+    if len(value) > MAX_ROW:
+        raise too_long(where)
+    return require_unicode(value, where)  # JSON can spell half of a surrogate pair
+
+
+def as_list(value: Any, what: str, where: str) -> list[Any]:
+    if not isinstance(value := _parsed(value, what, where), list):
+        raise InputError(f"{where}: {what} must be a list, not {value!r:.60}. Mend or remove the row.")
+    return value
+
+
+def as_message(turn: Any, where: str) -> Message:
+    """From OpenAI's `role` and `content`, or ShareGPT's `from` and `value`."""
+    turn = {key.lower(): value for key, value in _as_object(turn, "a turn", where).items() if value is not None}
+    speaker = str(turn.pop("role", None) or turn.pop("from", None)).strip().lower()
+    if speaker not in ROLES:
+        raise InputError(f"{where}: a turn has the role {speaker!r}. Use system, user, assistant or tool.")
+    content = turn.pop("content", turn.pop("value", None))
+    calls = turn.pop("tool_calls", None) or turn.pop("function_call", None)
+    if speaker == "function_call":
+        calls, content = content, None
+    if calls:
+        calls = _parsed(calls, "a tool call", where)
+        turn["tool_calls"] = [_tool_call(call, where) for call in (calls if isinstance(calls, list) else [calls])]
+        content = content or ""
+    if isinstance(content, list):
+        if not all(isinstance(part, dict) and part.get("type") == "text" for part in content):
+            raise InputError(f"{where}: a turn has content other than text, which a language model cannot read.")
+        content = "".join(as_text(part.get("text"), "a turn's text", where) for part in content)
+    elif isinstance(content, dict) and ROLES[speaker] == "tool":
+        content = json.dumps(content, ensure_ascii=False)
+    return {"role": ROLES[speaker], "content": as_text(content, "a turn's content", where), **turn}
+
+
+def user_turn(found: dict[str, Any], where: str) -> str:
+    parts = [as_text(found[purpose], f"the {purpose}", where) for purpose in ("prompt", "input") if purpose in found]
+    return "\n\n".join(part for part in parts if part.strip())
+
+
+def _exchange(found: dict[str, Any], where: str) -> Conversation:
+    """A prompt and its completion, each a string or a list of turns."""
+    prompt, completion = found.get("prompt"), found.get("completion")
+    if not isinstance(prompt, list):
+        prompt = [{"role": "user", "content": user_turn(found, where)}]
+    if not isinstance(completion, list):
+        completion = [{"role": "assistant", "content": as_text(completion, "the completion", where)}]
+    history = [
+        {"role": role, "content": content}
+        for earlier in as_list(found.get("history") or [], "history", where)
+        for role, content in zip(("user", "assistant"), as_list(earlier, "each of history", where), strict=False)
+    ]
+    return _conversation(history + prompt, completion, found, where)
+
+
+def _conversation(given: list[Any], turns: list[Any], found: dict[str, Any], where: str) -> Conversation:
+    """The assistant's turns among `given` are context only."""
+    if found.get("image"):
+        raise InputError(f"{where}: this conversation has an image, which a language model cannot read.")
+    messages = [as_message(turn, where) for turn in given + turns]
+    if found.get("system") and not any(message["role"] == "system" for message in messages):
+        messages.insert(0, {"role": "system", "content": as_text(found["system"], "the system prompt", where)})
+    own = range(len(messages) - len(turns), len(messages))
+    learned = [n for n in own if messages[n]["role"] == "assistant" and messages[n].get("weight") != 0]
+    if not learned:
+        raise InputError(f"{where}: the conversation has no assistant's turn to learn from. Add one or remove the row.")
+    tools = [_function(tool, "a tool", where) for tool in as_list(found.get("tools") or [], "tools", where)]
+    return Conversation(where, messages, learned, tools or None)
+
+
+def _tool_call(call: Any, where: str) -> dict[str, Any]:
+    """OpenAI has the arguments as a string of JSON, which a template would quote a second time."""
+    call = _function(call, "a tool call", where)
+    arguments = _as_object(call["function"].get("arguments") or {}, "a tool call's arguments", where)
+    return call | {"function": call["function"] | {"arguments": arguments}}
+
+
+def _function(value: Any, what: str, where: str) -> dict[str, Any]:
+    value = _as_object(value, what, where)
+    if "function" not in value:
+        value = {"type": "function", "function": value}
+    if not isinstance(value["function"], dict) or not isinstance(value["function"].get("name"), str):
+        raise InputError(f"{where}: {what} has no function with a name. Mend or remove the row.")
+    return value
+
+
+def _as_object(value: Any, what: str, where: str) -> dict[str, Any]:
+    if not isinstance(value := _parsed(value, what, where), dict):
+        raise InputError(f"{where}: {what} must be an object, not {value!r:.60}. Mend or remove the row.")
+    return value
+
+
+def _parsed(value: Any, what: str, where: str) -> Any:
+    """Tables hold what is nested as a string of JSON."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        raise InputError(f"{where}: {what} is not valid JSON: {value!r:.60}. Mend or remove the row.") from None

@@ -1,0 +1,118 @@
+"""Documents to token ids, in pieces that the tokenizers library can spread over all cores."""
+
+import json
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from tokenizers import Encoding, Tokenizer
+
+from archspan.data.cache import fingerprint
+from archspan.data.documents import Conversation, Text
+from archspan.data.indexed import token_dtype
+from archspan.data.template import ChatTemplate
+from archspan.errors import InputError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+PIECE = 1 << 15
+"""Characters. A longer text is encoded in pieces, which keeps all cores busy and the memory flat."""
+CONTEXT = 128
+"""Characters on each side of a cut that may bear on the tokens there."""
+
+
+class Piece(NamedTuple):
+    text: str
+    first: bool = True  # of its document
+    last: bool = True
+    overlap: int = 0  # leading tokens that only repeat the end of the piece before
+    spans: tuple[tuple[int, int], ...] = ()  # of a conversation: the characters that are learned
+
+
+class TextEncoder:
+    """A document is the tokenizer's own begin token, if it adds one, then the text, then the end token."""
+
+    kind = Text
+
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", split_special_tokens: bool) -> None:
+        self.backend, self.vocab_size, rules = _bare_backend(tokenizer)
+        self.backend.encode_special_tokens = split_special_tokens
+        self.dtype = token_dtype(self.vocab_size)
+        self.end: int = tokenizer.eos_token_id
+        probe = tokenizer("a", return_special_tokens_mask=True)
+        self.begin: list[int] = probe["input_ids"][: [*probe["special_tokens_mask"], 0].index(0)]
+        self.fingerprint = fingerprint(rules, self.begin, self.end, split_special_tokens)
+
+    def pieces(self, document: Text) -> Iterator[Piece]:
+        text, first, overlap = "", True, 0
+        for block in document.blocks:
+            text += block
+            start = 0
+            while len(text) - start > PIECE + CONTEXT:
+                cut, context = self._cut(text, start + PIECE)
+                yield Piece(text[start:cut], first, False, overlap)
+                start, first, overlap = cut - CONTEXT, False, context
+            text = text[start:]
+        if not first or text.strip():
+            yield Piece(text, first, True, overlap)
+
+    def encode(self, pieces: list[Piece]) -> list[Encoding]:
+        return self.backend.encode_batch_fast([piece.text for piece in pieces], add_special_tokens=False)
+
+    def ids(self, piece: Piece, encoding: Encoding) -> list[int]:
+        ids = encoding.ids
+        ids[: piece.overlap] = self.begin if piece.first else ()
+        if piece.last:
+            ids.append(self.end)
+        return ids
+
+    def _cut(self, text: str, near: int) -> tuple[int, int]:
+        """A place where the tokens before don't depend on the text after, and the number of tokens in its context.
+
+        The next piece starts with that context and drops its tokens, so the ids are those of the uncut text even
+        where a tokenizer treats the start of a text specially.
+        """
+        for cut in range(near, near - PIECE // 2, -1):
+            context = self.backend.encode(text[cut - CONTEXT : cut], add_special_tokens=False).ids
+            longer = self.backend.encode(text[cut - CONTEXT : cut + CONTEXT], add_special_tokens=False).ids
+            if longer[: len(context)] == context:
+                break
+        return cut, len(context)
+
+
+class ChatEncoder:
+    """A token that is not learned is stored as its complement, which is negative: one file holds ids and mask."""
+
+    kind = Conversation
+
+    def __init__(self, template: ChatTemplate) -> None:
+        self.template = template
+        self.backend, self.vocab_size, rules = _bare_backend(template.tokenizer)
+        self.dtype = np.dtype("<i4")
+        self.fingerprint = fingerprint(rules, template.source, template.tokenizer.special_tokens_map)
+
+    def pieces(self, document: Conversation) -> Iterator[Piece]:
+        text, spans = self.template.render(document)
+        yield Piece(text, spans=tuple(spans))
+
+    def encode(self, pieces: list[Piece]) -> list[Encoding]:
+        return self.backend.encode_batch([piece.text for piece in pieces], add_special_tokens=False)
+
+    def ids(self, piece: Piece, encoding: Encoding) -> list[int]:
+        ids = np.array(encoding.ids)
+        starts, ends = np.array(encoding.offsets).T
+        learned = np.zeros(len(ids), bool)
+        for start, end in piece.spans:
+            learned |= (ends > start) & (starts < end)
+        return np.where(learned, ids, ~ids).tolist()
+
+
+def _bare_backend(tokenizer: "PreTrainedTokenizerBase") -> tuple[Tokenizer, int, str]:
+    """A copy that neither truncates, pads nor trims offsets; the size of its vocabulary; and a hash of its rules."""
+    if tokenizer.eos_token_id is None:
+        raise InputError("model.tokenizer: it has no end token to close a document with. Set its `eos_token`.")
+    rules = json.loads(tokenizer.backend_tokenizer.to_str())
+    spelled = json.dumps(rules | dict.fromkeys(("truncation", "padding", "post_processor")))
+    backend = Tokenizer.from_str(spelled)
+    return backend, max(backend.get_vocab().values()) + 1, fingerprint(spelled)

@@ -1,0 +1,185 @@
+"""A path to its samples. A path is files, unless it is `name` or `name:argument` for a name in `SOURCES`."""
+
+import itertools
+import math
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from archspan.config.data import DataSettings
+from archspan.data.cache import build_once, cache_folder, fingerprint, hash_files
+from archspan.data.chat import ChatSource
+from archspan.data.combine import Joined, require_in_vocabulary
+from archspan.data.convert import Conversion, Encoder, documents, first_document
+from archspan.data.documents import Text
+from archspan.data.encoders import ChatEncoder, TextEncoder
+from archspan.data.files import HUB, Corpus, Location, RowFile, find_files
+from archspan.data.indexed import Indexed, pair
+from archspan.data.rows import Row
+from archspan.data.sample import Sample, Source
+from archspan.data.template import ChatTemplate
+from archspan.data.text import TextSource
+from archspan.data.tokenizer import load_chat_template
+from archspan.errors import InputError
+from archspan.registry import Registry
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+ENDLESS = sys.maxsize
+"""The length of a source that never repeats."""
+SCAN_BYTES = 1 << 30
+"""How much of a blend's .bin files is searched for ids beyond the vocabulary before the first step."""
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Text or conversations from elsewhere than files. They are tokenized, cached and packed like a file's."""
+
+    fingerprint: str  # of the contents
+    read: Callable[[], Iterable[Any]]  # the same rows at each call: strings, or dicts like a JSONL file's
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a registered source is asked for."""
+
+    argument: str  # what follows `name:` in the path
+    data: DataSettings
+    vocab_size: int
+    tokenizer: Callable[[], "PreTrainedTokenizerBase"]
+
+
+SOURCES: Registry[Callable[[Request], Source | Rows]] = Registry("data source")
+
+
+@dataclass(frozen=True)
+class Mock:
+    """Random tokens, for measuring speed."""
+
+    seq_len: int
+    vocab_size: int
+    numbers: range = range(ENDLESS)
+    fingerprint: str = "mock"
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, index: int) -> Sample:
+        window = np.random.default_rng(self.numbers[index]).integers(self.vocab_size, size=self.seq_len + 1)
+        return Sample(window[:-1], window[1:].copy(), (self.seq_len,))
+
+    def split(self, fraction: float) -> tuple["Mock", "Mock"]:
+        """A fraction of no end would have none."""
+        return self, replace(self, numbers=range(ENDLESS, ENDLESS + 16))
+
+
+@SOURCES.register("mock")
+def _mock(request: Request) -> Mock:
+    return Mock(request.data.seq_len, request.vocab_size)
+
+
+@SOURCES.register("pydoc")
+def _pydoc(request: Request) -> Rows:
+    """Real text that every Python ships."""
+    from pydoc_data.topics import topics
+
+    return Rows(fingerprint(topics), lambda: (topics[name] for name in sorted(topics)))
+
+
+def source_name(path: str) -> str | None:
+    """The registered source that a path asks for, if it isn't files."""
+    name = path.partition(":")[0]
+    return name if name in SOURCES.parts or (re.match(r"\w+://", path) and not path.startswith(HUB)) else None
+
+
+class Opener:
+    """Opens the paths of one job, which share a tokenizer."""
+
+    def __init__(self, data: DataSettings, tokenizer: Callable[[], "PreTrainedTokenizerBase"], vocab_size: int) -> None:
+        self.data, self._load_tokenizer, self.vocab_size = data, tokenizer, vocab_size
+        self._chat_encoder: ChatEncoder | None = None
+
+    def find(self, location: Location) -> Corpus | list[Path] | Source:
+        """Rows to tokenize, the prefixes of indexed pairs, or ready samples."""
+        if (name := source_name(location.path)) is None:
+            return find_files(location)
+        request = Request(location.path.partition(":")[2], self.data, self.vocab_size, lambda: self.tokenizer)
+        found = SOURCES.find(name, location.key)(request)
+        if not isinstance(found, Rows):
+            return found
+
+        def rows(_: object) -> Iterator[Row]:
+            return (Row(f"{location.path}, row {n}", value) for n, value in enumerate(found.read(), 1))
+
+        return Corpus([RowFile(location.path, 0, rows)], lambda _: fingerprint(name, found.fingerprint))
+
+    def open(self, location: Location) -> Source:
+        found = self.find(location)
+        if isinstance(found, Corpus):
+            return self._tokenized(found, location)
+        if isinstance(found, list):
+            return self._indexed(found, location)
+        return found
+
+    def conversion(self, corpus: Corpus, location: Location) -> Conversion:
+        first = first_document(corpus, self.data, location)
+        encoder: Encoder = self._text_encoder if isinstance(first, Text) else self._chat(first.where)
+        return Conversion(corpus, encoder, self.data, location)
+
+    @cached_property
+    def tokenizer(self) -> "PreTrainedTokenizerBase":
+        return self._load_tokenizer()
+
+    @cached_property
+    def _text_encoder(self) -> TextEncoder:
+        return TextEncoder(self.tokenizer, self.data.split_special_tokens)
+
+    def _chat(self, where: str) -> ChatEncoder:
+        if self._chat_encoder is None:
+            name = self.data.chat_template
+            source = load_chat_template(name) if name else self.tokenizer.chat_template
+            self._chat_encoder = ChatEncoder(ChatTemplate(self.tokenizer, source, where))
+        return self._chat_encoder
+
+    def _tokenized(self, corpus: Corpus, location: Location) -> Source:
+        conversion, cache = self.conversion(corpus, location), cache_folder(self.data)
+        prefix = cache / conversion.key
+        build_once(pair(prefix)[1], lambda: conversion.write(prefix))
+        # A hash of the tokens themselves lets a run resume after its files are compressed or a library is updated.
+        indexed, contents = Indexed(prefix), hash_files(pair(prefix), cache)
+        if conversion.encoder.vocab_size > self.vocab_size:
+            lowest, highest = indexed.extreme_ids(math.inf)
+            require_in_vocabulary(0, max(~lowest, highest), self.vocab_size, location.path)
+        if isinstance(conversion.encoder, TextEncoder):
+            return self._text(indexed, contents, len(indexed.tokens), location)
+
+        def where(conversation: int) -> str:
+            return next(itertools.islice(documents(corpus, self.data), conversation, None)).where
+
+        return ChatSource(indexed, contents, range(indexed.documents), self.data, where)
+
+    def _indexed(self, prefixes: list[Path], location: Location) -> Source:
+        scan = SCAN_BYTES / len(prefixes) / (len(self.data.path) if isinstance(self.data.path, dict) else 1)
+        rows, tokens = self.data.limit or ENDLESS, self.data.max_tokens or ENDLESS
+        parts = []
+        for indexed in map(Indexed, prefixes):
+            if not len(indexed.tokens):
+                raise InputError(f"{location.key}: {indexed.path} is empty. Remove it, or write it anew.")
+            require_in_vocabulary(*indexed.extreme_ids(scan), self.vocab_size, str(indexed.path))
+            end = min(indexed.start(min(rows, indexed.documents)), tokens)
+            parts.append(self._text(indexed, indexed.fingerprint(), end, location))
+            rows, tokens = rows - indexed.documents, tokens - end
+            if rows <= 0 or tokens <= 0:
+                break
+        return parts[0] if len(parts) == 1 else Joined(parts)
+
+    def _text(self, indexed: Indexed, contents: str, end: int, location: Location) -> TextSource:
+        isolate, held_out = bool(self.data.isolate_documents), location.key == "data.validation"
+        return TextSource(indexed, contents, 0, end, self.data.seq_len, isolate, keep_short=held_out)

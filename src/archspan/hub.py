@@ -1,0 +1,171 @@
+"""Models and data sets from the Hugging Face hub.
+
+huggingface_hub retries only some of its requests, and treats a missing repository like a hub that is down. So each
+call goes through `_retried`, and the listing of each repository is kept, which is what lets a job run offline.
+"""
+
+import json
+import logging
+import random
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+from urllib.parse import quote
+
+from filelock import FileLock
+from huggingface_hub import HfApi, cached_assets_path, constants, errors, hf_hub_download, try_to_load_from_cache
+from huggingface_hub.hf_api import RepoFile
+from huggingface_hub.utils import validate_repo_id
+
+from archspan.errors import InputError, RunError
+
+PAUSES = (1, 2, 4, 8, 16, 32, 60)
+"""Seconds between attempts."""
+
+WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
+SMALL_FILES = (
+    "*config.json",
+    "tokenizer.json",
+    "*.model",
+    "vocab.*",
+    "merges.txt",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.*",
+)
+
+Result = TypeVar("Result")
+log = logging.getLogger(__name__)
+
+
+def model_folder(name: str, *, key: str, revision: str | None = None, weights: bool = True) -> Path:
+    """A local folder as it is, or a hub model's config, tokenizer and safetensors. Errors name the setting `key`."""
+    if (local := Path(name).expanduser()).is_dir():
+        return local
+    repo = Repository(name, "model", key=key, revision=revision)
+    wanted = [file for file in repo.files if _describes_model(file)]
+    if not wanted:
+        raise InputError(f"{key}: {name} has no config.json and no tokenizer. Name a model in transformers' format.")
+    if weights:
+        wanted += _weight_files(repo)
+    with ThreadPoolExecutor(8) as pool:
+        paths = list(pool.map(repo.download, wanted))
+    return paths[0].parents[wanted[0].count("/")]
+
+
+class Repository:
+    """One commit of a repository."""
+
+    def __init__(self, name: str, kind: Literal["model", "dataset"], *, key: str, revision: str | None) -> None:
+        self.name, self.kind, self.key, self.revision = name, kind, key, revision or "main"
+        try:
+            validate_repo_id(name)
+        except errors.HFValidationError:
+            raise InputError(f"{key}: {name!r} is neither a folder nor a hub id. Check the path.") from None
+        listing = self._listing()
+        self.commit: str = listing["commit"]
+        self.files: dict[str, tuple[str, int]] = listing["files"]  # the hash of the contents, and the size
+        self.subsets: list[dict[str, Any]] = listing["subsets"]  # the `configs` of a data set's card
+
+    def download(self, file: str) -> Path:
+        """The hub's cache locks each file, so of the processes that share it one downloads and the others wait."""
+        return Path(self._retried(lambda: hf_hub_download(self.name, file, repo_type=self.kind, revision=self.commit)))
+
+    def _listing(self) -> dict[str, Any]:
+        path = cached_assets_path("archspan", self.kind, self.name) / f"{quote(self.revision, safe='')}.json"
+        if constants.HF_HUB_OFFLINE:
+            return json.loads(path.read_bytes()) if path.exists() else self._cached_by_others()
+        asked = time.time()
+        with FileLock(f"{path}.lock"):
+            kept = json.loads(path.read_bytes()) if path.exists() else None
+            if kept and path.stat().st_mtime > asked:  # another rank listed it while this one waited
+                return kept
+            try:
+                listing = self._retried(lambda: self._list(kept), PAUSES[:2] if kept else PAUSES)
+            except RunError as error:
+                if not kept:
+                    raise
+                log.warning("The hub doesn't answer (%s); using the copy of %s here.", error.__cause__, self.name)
+                listing = kept
+            path.with_suffix(".new").write_text(json.dumps(listing))
+            path.with_suffix(".new").replace(path)
+            return listing
+
+    def _list(self, kept: dict[str, Any] | None) -> dict[str, Any]:
+        api = HfApi()
+        info = api.repo_info(self.name, repo_type=self.kind, revision=self.revision, timeout=30)
+        if kept and kept["commit"] == info.sha:
+            return kept
+        tree = api.list_repo_tree(self.name, repo_type=self.kind, revision=info.sha, recursive=True)
+        files = {file.path: (file.blob_id, file.size) for file in tree if isinstance(file, RepoFile)}
+        card = getattr(info, "card_data", None)
+        return {"commit": info.sha, "files": files, "subsets": (card and card.get("configs")) or []}
+
+    def _cached_by_others(self) -> dict[str, Any]:
+        """A model that another library downloaded. A data set won't do: nothing says whether all of it is here."""
+        config = self.kind == "model" and try_to_load_from_cache(self.name, "config.json", revision=self.revision)
+        if not isinstance(config, str):
+            raise self._not_cached()
+        folder = Path(config).parent
+        files = {path.relative_to(folder).as_posix(): ("", 0) for path in folder.rglob("*") if path.is_file()}
+        return {"commit": folder.name, "files": files, "subsets": []}
+
+    def _retried(self, call: Callable[[], Result], pauses: tuple[float, ...] | None = None) -> Result:
+        left = list(PAUSES if pauses is None else pauses)
+        while True:
+            try:
+                return call()
+            # The first is the base of the HTTP client's errors. The Xet client raises the last.
+            except (errors.HTTPError, errors.LocalEntryNotFoundError, ConnectionError, RuntimeError) as error:
+                if constants.HF_HUB_OFFLINE:
+                    raise self._not_cached() from None
+                cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
+                status = cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else None
+                if status is not None and status < 500 and status not in (408, 429):
+                    raise InputError(f"{self.key}: {self._refusal(cause, status)}") from None
+                reason = f"HTTP {status}" if status else repr(cause or error)
+                if not left:
+                    raise RunError(
+                        f"{self.key}: the hub keeps failing for {self.name} ({reason}). Run the command again later; "
+                        "finished downloads are kept. If you meant a local folder, check the path."
+                    ) from ConnectionError(reason)
+                log.warning("The hub failed for %s (%s); trying again in %g s.", self.name, reason, left[0])
+                time.sleep(left.pop(0) * random.uniform(1, 1.25))  # so that nodes don't come back all at once
+
+    def _refusal(self, error: BaseException | None, status: int) -> str:
+        log_in = "run `hf auth login` or set HF_TOKEN"
+        if isinstance(error, errors.GatedRepoError):
+            page = f"{constants.ENDPOINT}/{'datasets/' if self.kind == 'dataset' else ''}{self.name}"
+            return f"{self.name} is gated. Accept its terms at {page}, then {log_in}."
+        if isinstance(error, errors.RevisionNotFoundError):
+            return f"{self.name} has no revision {self.revision!r}. Name one of its branches, tags or commits."
+        return (
+            f"{self.name!r} is neither a folder here nor a {self.kind} that the hub gives out (HTTP {status}). "
+            f"Check the name; if it is private, {log_in}."
+        )
+
+    def _not_cached(self) -> InputError:
+        return InputError(
+            f"{self.key}: {self.name!r} is neither a folder nor wholly in the hub's cache, and HF_HUB_OFFLINE is set. "
+            "Check the name, or run once without HF_HUB_OFFLINE."
+        )
+
+
+def _describes_model(file: str) -> bool:
+    if "/" in file:
+        return fnmatchcase(file, "additional_chat_templates/*.jinja")
+    return any(fnmatchcase(file, pattern) for pattern in SMALL_FILES)
+
+
+def _weight_files(repo: Repository) -> list[str]:
+    if WEIGHTS in repo.files:
+        return [WEIGHTS]
+    if WEIGHTS_INDEX in repo.files:
+        return sorted(set(json.loads(repo.download(WEIGHTS_INDEX).read_bytes())["weight_map"].values()))
+    raise InputError(
+        f"{repo.key}: found no {WEIGHTS} for {repo.name}, and pickled weights are never loaded. "
+        "Name a revision that has safetensors, or convert the model with transformers' save_pretrained."
+    )
