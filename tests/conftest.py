@@ -4,6 +4,9 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from tests.pool import Pool
+from tests.small import write_documents
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -24,3 +27,15 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ARCHSPAN_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="session")
+def pool():
+    ranks = Pool()
+    yield ranks
+    ranks.close()
+
+
+@pytest.fixture(scope="session")
+def documents(tmp_path_factory):
+    return write_documents(tmp_path_factory.mktemp("documents") / "documents.jsonl")

@@ -47,7 +47,9 @@ class Placement:
 def ranks_fill_the_layout(p: Placement) -> str | None:
     tp, cp, pp = p.layout.tp, p.layout.cp, p.layout.pp
     if p.ranks % (tp * cp * pp):
-        return f"layout.tp x layout.cp x layout.pp = {tp} x {cp} x {pp} = {tp * cp * pp} does not divide ranks = {p.ranks}"
+        return (
+            f"layout.tp x layout.cp x layout.pp = {tp} x {cp} x {pp} = {tp * cp * pp} does not divide ranks = {p.ranks}"
+        )
     return None
 
 

@@ -44,8 +44,12 @@ class TrainSettings(Section):
     """What the backward pass computes again: nothing, everything but matmuls and attention, or whole layers."""
     fp8_copies: Literal[0, 1, 2] | None = None
     """FP8 copies of each weight to keep through a step. Default: as many as the GPU's memory allows."""
+    fp8_head: bool = False
+    """Under `fp8`, the projection to the vocabulary is in FP8 too."""
     validate_every: PositiveInt = 100
     """Steps between measurements of `data.validation`. The last step is measured too."""
+    validation_samples: PositiveInt = 1024
+    """The most samples to measure it on. They are spread evenly over it, and the same every time."""
     max_skipped_steps: PositiveInt = 5
     """This many non-finite gradients in a row end the run."""
     stop_at: PositiveInt | None = None

@@ -1,4 +1,4 @@
-"""The Triton twins of `rope.py`. A program holds one token's heads as two tiles [N, D/2]: their first and second halves."""
+"""The Triton twins of `rope.py`. A program holds one token's heads as two tiles [N, D/2], one for each half."""
 
 import torch
 import triton

@@ -61,6 +61,11 @@ class Decoder:
             self.refuse("head_dim", "rotary positions need an even number")
         self.rotary = self._rotary()
 
+    @property
+    def architecture(self) -> str:
+        """The name by which servers find the model's code."""
+        return type(self.config).__name__.removesuffix("Config") + "ForCausalLM"
+
     def attention_options(self, layer: int) -> dict[str, Any]:
         """Keyword arguments of `Attention`."""
         return {}
@@ -92,9 +97,9 @@ class Decoder:
         return blocks
 
     def check(self) -> None:
-        config = self.config
+        config, fields = self.config, self.config.to_dict()
         for field, neutral in NEUTRAL.items():
-            if field not in self.computes and getattr(config, field, None) not in (None, *neutral):
+            if field not in self.computes and fields.get(field) not in (None, *neutral):
                 self.refuse(field, f"set it to {neutral[0]!r}" if neutral else "remove it")
         for field in ("vocab", "hidden", "intermediate"):
             if getattr(config, f"{field}_size") < 1:
@@ -112,7 +117,7 @@ class Decoder:
             self.refuse("rope_parameters", "its partial_rotary_factor must be 1")
 
     def refuse(self, field: str, cure: str) -> NoReturn:
-        value = getattr(self.config, field, None)
+        value = self.config.to_dict().get(field)
         raise InputError(f"model.config.{field} = {value!r} is not computed for {self.config.model_type}: {cure}.")
 
     def window(self, layer: int) -> int | None:

@@ -38,7 +38,7 @@ class PackedContext(Context):
     """Documents back to back, each attending within itself. Under context parallelism a rank has a part of the rows."""
 
     targets: Tensor  # [T], negative where a row counts nowhere
-    counted: Tensor | None  # the rows that have targets, padded with one that hasn't; given where that saves work
+    counted: Tensor | None  # the rows that have targets, and a few that have none; given where that saves work
     loss_scale: float  # 1 over the targets of the whole step
 
     def __init__(self, tokens: Tensor, positions: Tensor, lengths: Sequence[int], starts: Tensor, cp: Group) -> None:

@@ -16,7 +16,9 @@ from archspan.parallel.weight import Weight
 def vocabulary_weight(name: str, vocabulary: int, width: int, parts: Parts, std: float) -> Weight:
     """This rank's words, padded to a number that every rank shares and that FP8 matmuls take."""
     rows = round_up(vocabulary, 16 * parts.tp.size) // parts.tp.size
-    own = Box.all_of(f"{name}.weight", (vocabulary, width)).with_rows(rows * parts.tp.index, rows * (parts.tp.index + 1))
+    own = Box.all_of(f"{name}.weight", (vocabulary, width)).with_rows(
+        rows * parts.tp.index, rows * (parts.tp.index + 1)
+    )
     return Weight([own], split=True, std=std, rows=rows)
 
 

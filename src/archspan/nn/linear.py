@@ -80,6 +80,7 @@ class Adapter(nn.Module):
         up = [Box(f"{name}.lora_B.weight", (box.whole[0], rank), box.rows, range(rank)) for name, box in adapted]
         self.down = Weight(down, split=role == "row", std=(3 * boxes[0].whole[1]) ** -0.5)  # the spread of PEFT's
         self.up = Weight(up, split=role == "column")
+        self.down.projection = self.up.projection = True
 
     def forward(self, x: Tensor, y: Tensor) -> Tensor:
         own = iter(self.up.split([rows for rows, rank in self.shapes if rank]))

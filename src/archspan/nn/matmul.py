@@ -69,7 +69,10 @@ class Fp8Matmul(Matmul):
                 scale = scale_for(torch.linalg.vector_norm(weight.data, torch.inf))
             kept.update(scale=scale, scales=scale.repeat(max(weight.shape)), one=torch.ones_like(scale))
             if weight.scale is not None:
-                kept["bits"] = weight.data, cast_weight(weight.data, kept["one"], False, True)[1] if self.copies == 2 else None
+                kept["bits"] = (
+                    weight.data,
+                    cast_weight(weight.data, kept["one"], False, True)[1] if self.copies == 2 else None,
+                )
             else:
                 kept["bits"] = cast_weight(weight.data, scale, True, self.copies == 2) if self.copies else (None, None)
         upright, bits = kept["bits"][0], kept["bits"][transposed]

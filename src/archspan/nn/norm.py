@@ -44,6 +44,8 @@ class _AddNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor, grad_total: Tensor | None) -> tuple[Tensor | None, ...]:
         (total,) = ctx.saved_tensors
-        grad_x, grad_branch, grad_weight = rms_norm_backward(grad, grad_total, total, ctx.weight, ctx.eps, ctx.fp8_branch)
+        grad_x, grad_branch, grad_weight = rms_norm_backward(
+            grad, grad_total, total, ctx.weight, ctx.eps, ctx.fp8_branch
+        )
         ctx.weight.accumulate(grad_weight)
         return grad_x, grad_branch if ctx.needs_input_grad[1] else None, None, None, None, None

@@ -1,1 +1,1 @@
-"""Who holds what, and how it moves: boxes, groups, flat buffers, routes and the schedule. Nothing here knows a model."""
+"""Who holds what, and how it moves: boxes, groups, flat buffers, routes and the schedule."""

@@ -82,14 +82,14 @@ class Buffer:
         self._reductions = 0  # in this step
         self.release()
 
-    def fill(self, read: Callable[[Weight, Box], Tensor]) -> None:
+    def fill(self, read: Callable[[Box], Tensor]) -> None:
         """Sets this rank's shard to what `read` gives for its boxes."""
         stored_in_fp8 = self.shard.dtype == E4M3
         values = torch.zeros_like(self.shard, dtype=torch.bfloat16) if stored_in_fp8 else self.master
         for piece in self.pieces:
             rows = max(1, FILL_ELEMENTS // len(piece.box.columns))
             for row in range(0, len(piece.box.rows), rows):
-                piece.of(values)[row : row + rows] = read(piece.weight, piece.box.with_rows(row, row + rows))
+                piece.of(values)[row : row + rows] = read(piece.box.with_rows(row, row + rows))
         if stored_in_fp8:
             self._store_in_fp8(values)
         elif self.master is not self.shard:

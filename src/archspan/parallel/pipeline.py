@@ -1,7 +1,7 @@
 """The order in which a graph's stages run their forward and backward passes.
 
-Each lane (the ranks at one position of one model's pipeline) has a fixed order of its own: 1F1B, or interleaved where it
-holds several stages. A simulation merges those into one order for the whole job.
+Each lane (the ranks at one position of one model's pipeline) has a fixed order of its own: 1F1B, or interleaved where
+it holds several stages. A simulation merges those into one order for the whole job.
 """
 
 import heapq

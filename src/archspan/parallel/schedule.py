@@ -40,7 +40,8 @@ class Transfer(NamedTuple):
 
     def __str__(self) -> str:
         what, arrow = ("the gradient of ", "<-") if self.backward else ("", "->")
-        return f"transfer of {what}{self.edge.name}, stage {self.edge.source} {arrow} {self.edge.target}, micro-batch {self.micro}"
+        ends = f"stage {self.edge.source} {arrow} {self.edge.target}"
+        return f"transfer of {what}{self.edge.name}, {ends}, micro-batch {self.micro}"
 
 
 def schedule(graph: Graph, micros: int, training: bool, release: bool) -> list[Action | Transfer]:

@@ -21,7 +21,7 @@ class Weight(nn.Parameter):
     split: bool  # over the tensor-parallel ranks; otherwise each has all of it, and a part of its gradient
     mean: float  # of its random initial values
     std: float
-    projection: bool  # a layer's matrix, as opposed to an embedding, a norm, a bias or an adapter
+    projection: bool  # a layer's matrix, as opposed to an embedding, a norm or a bias
     fp8: bool  # every use of it is an FP8 matmul, so if it is frozen it can be stored in FP8
     scale: Tensor | None  # of a weight that is stored in FP8
     copies: dict[str, Any]  # forms derived from the current values, dropped when those change

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -9,43 +10,52 @@ from archspan.parallel.boxes import Box
 from archspan.parallel.group import Group
 
 
+class _Part(NamedTuple):
+    holder: int
+    box: Box
+    sends: bool
+
+
 class WholeMatrices:
-    def __init__(self, boxes: Sequence[Box], primary: Sequence[bool], ranks: Group, hosts: Group) -> None:
-        """`boxes` are this rank's, at most one of each name. Of the ranks with the same box, the primary one sends."""
-        self._group, self._rank = ranks, ranks.ranks[ranks.index]
-        self._holders: dict[str, list[tuple[int, Box, bool]]] = defaultdict(list)
-        for rank, held in zip(hosts.ranks, hosts.share(list(zip(boxes, primary, strict=True))), strict=True):
-            for box, sends in held:
-                self._holders[box.name].append((rank, box, sends))
+    def __init__(self, held: Sequence[tuple[Box, bool]], devices: Group, hosts: Group) -> None:
+        """`held` has this rank's boxes, at most one of each name, and whether it is the copy that speaks for each."""
+        self._group, self._rank = devices, devices.ranks[devices.index]
+        self._parts: dict[str, list[_Part]] = defaultdict(list)
+        for rank, boxes in zip(hosts.ranks, hosts.share(held), strict=True):
+            for box, sends in boxes:
+                self._parts[box.name].append(_Part(rank, box, sends))
+        self._held = {box.name: _Part(self._rank, box, sends) for box, sends in held}
 
         # A round gives each rank one matrix. They are sorted by size, so that those of a round take equally long.
-        wholes = [Box.all_of(name, held[0][1].whole) for name, held in self._holders.items()]
+        wholes = [Box.all_of(name, parts[0].box.whole) for name, parts in self._parts.items()]
         wholes.sort(key=lambda box: (-box.size, box.name))
-        starts = range(0, len(wholes), ranks.size)
-        self._rounds = [dict(zip(ranks.ranks, wholes[start:], strict=False)) for start in starts]
+        starts = range(0, len(wholes), devices.size)
+        self._rounds = [dict(zip(devices.ranks, wholes[start:], strict=False)) for start in starts]
 
-    def map(self, piece: Callable[[str], Tensor], function: Callable[[Tensor], Tensor], like: Tensor) -> Iterator[tuple[str, Tensor]]:
-        """Yields this rank's part of `function(matrix)` for each name. `piece` gives its part of the matrix."""
+    def map(
+        self, read: Callable[[str], Tensor], function: Callable[[Tensor], Tensor], like: Tensor
+    ) -> Iterator[tuple[str, Tensor]]:
+        """Yields this rank's box of `function(matrix)` for each name. `read` gives its box of the matrix."""
         for owners in self._rounds:
-            held = [(owner, box, sends) for owner, whole in owners.items() for rank, box, sends in self._holders[whole.name] if rank == self._rank]
-            own = owners.get(self._rank)
-            parts = self._holders[own.name] if own else []
-            pieces = [(owner, piece(box.name), sends) for owner, box, sends in held]
-            arrived = self._swap([(owner, part) for owner, part, sends in pieces if sends], [(rank, box) for rank, box, sends in parts if sends], like)
-            results = []
-            if own:
-                matrix = like.new_empty(own.shape)
-                for box, part in arrived:
-                    own.select(matrix, box).copy_(part)
+            held = {owner: self._held[box.name] for owner, box in owners.items() if box.name in self._held}
+            values = {owner: read(part.box.name) for owner, part in held.items()}
+            whole = owners.get(self._rank)
+            parts = self._parts[whole.name] if whole else []
+            sent = {owner: values[owner] for owner, part in held.items() if part.sends}
+            arrived = self._swap(sent, {part.holder: part.box for part in parts if part.sends}, like)
+            results = {}
+            if whole:
+                matrix = like.new_empty(whole.shape)
+                for box, value in arrived:
+                    whole.select(matrix, box).copy_(value)
                 matrix = function(matrix)
-                results = [(rank, own.select(matrix, box)) for rank, box, _ in parts]
-            for box, part in self._swap(results, [(owner, box) for owner, box, _ in held], like):
-                yield box.name, part
+                results = {part.holder: whole.select(matrix, part.box) for part in parts}
+            for box, value in self._swap(results, {owner: part.box for owner, part in held.items()}, like):
+                yield box.name, value
 
-    def _swap(self, sends: list[tuple[int, Tensor]], wanted: list[tuple[int, Box]], like: Tensor) -> list[tuple[Box, Tensor]]:
-        kept = dict(sends).get(self._rank)
-        arrived = [(rank, box, kept if rank == self._rank and kept is not None else like.new_empty(box.shape)) for rank, box in wanted]
-        outgoing = [(rank, part.contiguous()) for rank, part in sends if rank != self._rank]
-        for pending in self._group.post(outgoing, [(rank, part) for rank, _, part in arrived if rank != self._rank]):
+    def _swap(self, sent: dict[int, Tensor], wanted: dict[int, Box], like: Tensor) -> list[tuple[Box, Tensor]]:
+        arrived = {rank: like.new_empty(box.shape) for rank, box in wanted.items() if rank != self._rank}
+        outgoing = [(rank, value.contiguous()) for rank, value in sent.items() if rank != self._rank]
+        for pending in self._group.post(outgoing, list(arrived.items())):
             pending.wait()
-        return [(box, part) for _, box, part in arrived]
+        return [(box, arrived[rank] if rank != self._rank else sent[rank]) for rank, box in wanted.items()]

@@ -19,6 +19,7 @@ class World:
     size: int = 1
     per_node: int = 1
     doing: object = "starting"  # assigned at every sign of progress, for the watch to read
+    patient: bool = False  # while a download or tokenizing may rightly take any time
     _groups: dict[tuple[str, tuple[int, ...]], Group] = field(default_factory=dict)
 
     def group(self, purpose: str, partition: Iterable[Sequence[int]], host: bool = False) -> Group:
@@ -39,13 +40,18 @@ class World:
         return self.group(purpose, [range(self.size)], host)
 
     @property
+    def devices(self) -> Group:
+        """Every rank, for transfers between stages and a step's totals."""
+        return self.everyone("transfers")
+
+    @property
     def hosts(self) -> Group:
         """Every rank, for the main thread's small values."""
         return self.everyone("main thread", host=True)
 
     def _connect(self, ranks: tuple[int, ...], host: bool) -> Group:
         on_gpu = self.device.type == "cuda" and not host
-        backend = "nccl" if on_gpu and dist.get_backend() == "gloo" else None
+        backend = "fake" if dist.get_backend() == "fake" else "nccl" if on_gpu else "gloo"
         handle = dist.new_group(list(ranks), timeout=NEVER, backend=backend)
         if self.rank not in ranks:
             return Group(ranks, -1)

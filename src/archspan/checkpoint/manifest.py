@@ -1,0 +1,116 @@
+"""The format of a checkpoint: safetensors files of boxes, and the manifest that commits them."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import xxhash
+from pydantic import BaseModel
+
+from archspan.checkpoint.tensors import Entry, Files
+from archspan.errors import InputError
+from archspan.parallel.boxes import Box
+from archspan.parallel.group import Group
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+
+Kind = Literal["weights", "mean", "square"]  # master weights, and the optimizer's first and second moments
+
+
+class Damaged(InputError):
+    """A checkpoint's files are not what was written."""
+
+
+class Origin(BaseModel):
+    """The weights that a run began with. A LoRA checkpoint needs them; any other only remembers them."""
+
+    path: str | None  # a hub id or an absolute folder; None for random weights
+    revision: str | None = None
+    seed: int | None = None
+    fingerprint: str
+
+
+class Progress(BaseModel):
+    step: int = 0
+    updates: int = 0  # steps that were not skipped
+    samples: int = 0
+    tokens: int = 0
+    lr: float = 0.0  # of the last step
+
+
+class DataState(BaseModel):
+    fingerprint: str
+    first_sample: int  # where this run's stream began: 0, or the place of a fork
+    first_positions: dict[str, int]  # how far each source had got there
+    positions: dict[str, int]  # and how far now
+
+
+class RunState(BaseModel):
+    """All that a run carries over, other than tensors."""
+
+    progress: Progress
+    data: DataState
+    origin: Origin
+    tokenizer: str | None  # its name, where its files are not in the checkpoint
+    settings: dict[str, Any]
+
+
+class StoredTensor(BaseModel):
+    shape: tuple[int, ...]
+    boxes: list[tuple[str, int, int, int, int]]  # file, first row, rows, first column, columns
+
+
+class Manifest(BaseModel):
+    format_version: int = FORMAT_VERSION
+    run: RunState
+    checksums: dict[str, str]  # of every other file
+    tensors: dict[Kind, dict[str, StoredTensor]]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    manifest: Manifest
+
+    @classmethod
+    def open(cls, folder: Path) -> "Checkpoint":
+        try:
+            content = json.loads((folder / MANIFEST).read_bytes())
+            if (version := content["format_version"]) > FORMAT_VERSION:
+                raise InputError(f"{folder} has format version {version}, which needs a newer archspan.")
+            return cls(folder, Manifest.model_validate(content))
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise Damaged(f"{folder / MANIFEST} is missing or damaged ({str(error).splitlines()[0]}).") from None
+
+    @property
+    def run(self) -> RunState:
+        return self.manifest.run
+
+    def tensors(self, kind: Kind) -> Files:
+        entries = []
+        for name, stored in self.manifest.tensors.get(kind, {}).items():
+            for file, row, rows, column, columns in stored.boxes:
+                box = Box(name, stored.shape, range(row, row + rows), range(column, column + columns))
+                entries.append(Entry(box, self.folder / file, key_of(box)))
+        return Files(entries)
+
+    def verify(self, hosts: Group, moments: bool = True) -> None:
+        """The ranks share the files out. All of them raise if one finds damage."""
+        names = [name for name in self.manifest.checksums if moments or not name.startswith(("mean-", "square-"))]
+        own = {self.folder / name: self.manifest.checksums[name] for name in names[hosts.index :: hosts.size]}
+        bad = [path for path, written in own.items() if not path.is_file() or checksum(path) != written]
+        if bad := [path for paths in hosts.share(bad) for path in paths]:
+            raise Damaged(f"{bad[0]} {'does not match its checksum' if bad[0].is_file() else 'is missing'}.")
+
+
+def key_of(box: Box) -> str:
+    """A box's name in its file."""
+    return f"{box.name}@{box.rows.start},{box.columns.start}"
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]

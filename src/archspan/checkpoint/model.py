@@ -1,0 +1,150 @@
+"""`model.path` to a config and weights. It names a hub model, a folder, a config.json, a run or a checkpoint."""
+
+import json
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import xxhash
+
+from archspan.checkpoint.manifest import MANIFEST, Checkpoint, Origin
+from archspan.checkpoint.store import STORES
+from archspan.checkpoint.tensors import Merged, Random, Tensors, weight_files, whole_tensors
+from archspan.config.schema import LoraSettings, ModelSettings
+from archspan.errors import InputError
+from archspan.hub import model_folder
+from archspan.models import Decoder
+from archspan.models.config import Fields, decoder_of, overridden, read_fields
+from archspan.nn.block import Parts
+from archspan.parallel.boxes import Box
+from archspan.parallel.group import Group
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    fields: Fields  # of config.json
+    origin: Origin
+    folder: Path | None  # has the generation config, if there is one
+    tokenizer: str | None  # a name that `load_tokenizer` takes
+
+    @cached_property
+    def decoder(self) -> Decoder:
+        return decoder_of(self.fields)
+
+    @cached_property
+    def random(self) -> Random:
+        return Random((w for block in self.decoder.blocks(Parts()) for w in block.weights()), self.origin.seed or 0)
+
+    def weights(self, hosts: Group | None = None) -> Tensors:
+        """With `hosts`, which must all call this, the files of a checkpoint are verified."""
+        weights = self._open(self.origin, hosts)
+        _check_names(weights, self)
+        return weights
+
+    def _open(self, origin: Origin, hosts: Group | None) -> Tensors:
+        if origin.path is None:
+            return Random((w for block in self.decoder.blocks(Parts()) for w in block.weights()), origin.seed or 0)
+        if Path(origin.path).is_absolute() and origin_of(origin.path).fingerprint != origin.fingerprint:
+            raise InputError(f"model.path: the weights in {origin.path} are no longer those that the run began with.")
+        if (checkpoint := find_checkpoint(origin.path, "model.path")) is None:
+            return whole_tensors(weight_files(model_folder(origin.path, key="model.path", revision=origin.revision)))
+        if hosts is not None:
+            checkpoint.verify(hosts, moments=False)
+        if (lora := lora_of(checkpoint)) is None:
+            return checkpoint.tensors("weights")
+        return Merged(self._open(checkpoint.run.origin, hosts), checkpoint.tensors("weights"), lora.scale)
+
+
+def open_model(settings: ModelSettings, seed: int) -> StoredModel:
+    """Reads, and downloads, no weights yet."""
+    path, folder, tokenizer = settings.path, None, None
+    fields: Fields = {}
+    if path is not None and Path(path).expanduser().is_file():
+        fields, path = read_fields(Path(path).expanduser()), None
+    elif path is not None:
+        checkpoint = find_checkpoint(path, "model.path")
+        folder = checkpoint.folder if checkpoint else _folder(path, settings.revision)
+        fields, tokenizer = (
+            read_fields(folder / "config.json"),
+            (checkpoint and checkpoint.run.tokenizer) or str(folder),
+        )
+    if path is None and settings.init == "pretrained":
+        raise InputError('model.init = "pretrained" needs weights, but model.path names no hub model or folder.')
+    if path is None or settings.init == "random":
+        origin = Origin(path=None, seed=seed, fingerprint="random")
+    else:
+        origin = origin_of(path, settings.revision)
+    return StoredModel(overridden(fields, settings.config), origin, folder, settings.tokenizer or tokenizer)
+
+
+def continued_model(checkpoint: Checkpoint, settings: ModelSettings, overrides: Fields) -> StoredModel:
+    """The model of a run that carries on from a checkpoint. Its weights are still those that the run began with."""
+    fields = overridden(read_fields(checkpoint.folder / "config.json"), overrides)
+    tokenizer = settings.tokenizer or checkpoint.run.tokenizer or str(checkpoint.folder)
+    return StoredModel(fields, checkpoint.run.origin, checkpoint.folder, tokenizer)
+
+
+def find_checkpoint(name: str, key: str) -> Checkpoint | None:
+    """The checkpoint that a path names, or the newest of the run that it names."""
+    path = Path(name).expanduser().absolute()
+    if (path / MANIFEST).is_file() or (path.parent.name == "checkpoints" and any(path.glob("weights-*.safetensors"))):
+        return Checkpoint.open(path)
+    if not (path / "run.json").is_file():
+        return None
+    store = STORES.find(json.loads((path / "run.json").read_bytes())["store"], "checkpoint.store")(path)
+    if not (steps := store.steps()):
+        raise InputError(f"{key}: the run in {path} has no checkpoint yet.")
+    return Checkpoint.open(store.fetch(steps[-1]))
+
+
+def lora_of(checkpoint: Checkpoint) -> LoraSettings | None:
+    lora = checkpoint.run.settings.get("lora")
+    return None if lora is None else LoraSettings.model_validate(lora)
+
+
+def origin_of(path: str, revision: str | None = None) -> Origin:
+    """Pins a name to the weights that it stands for now."""
+    digest = xxhash.xxh3_64()
+    if checkpoint := find_checkpoint(path, "model.path"):
+        digest.update(json.dumps(checkpoint.manifest.checksums, sort_keys=True).encode())
+        return Origin(path=str(checkpoint.folder), fingerprint=digest.hexdigest())
+    folder = _folder(path, revision)
+    if not Path(path).expanduser().is_dir():
+        return Origin(path=path, revision=folder.name, fingerprint=folder.name)  # the hub's commit
+    for file in filter(Path.is_file, weight_files(folder)):
+        # Samples are enough, since training changes nearly every value.
+        with file.open("rb") as stream:
+            for offset in range(0, size := file.stat().st_size, max(4096, size // 256)):
+                stream.seek(offset)
+                digest.update(stream.read(4096))
+    return Origin(path=str(folder.absolute()), fingerprint=digest.hexdigest())
+
+
+def check_shapes(stored: Tensors, wanted: Tensors, key: str) -> None:
+    for name, shape in wanted.shapes.items():
+        if name not in stored.shapes:
+            raise InputError(f"{key} has no tensor {name}, which the model's config asks for.")
+        if stored.shapes[name] != shape:
+            raise InputError(f"{key} has {name} as {stored.shapes[name]}, but model.config makes it {shape}.")
+
+
+def _folder(path: str, revision: str | None) -> Path:
+    return model_folder(path, key="model.path", revision=revision, weights=False)
+
+
+def _check_names(stored: Tensors, model: StoredModel) -> None:
+    """Weights that the config has no place for mean that it describes another model."""
+    check_shapes(stored, model.random, "model.path")
+    decoder = model.decoder
+    for name in sorted(stored.shapes.keys() - model.random.shapes.keys()):
+        layer = re.search(r"\.layers\.(\d+)\.", name)
+        if name == f"{decoder.head_name}.weight":
+            corners = (
+                Box.all_of(f"{n}.weight", stored.shapes[name]) for n in (decoder.head_name, decoder.embedding_name)
+            )
+            head, table = (stored.read(box.with_rows(0, 64)) for box in corners)
+            if not head.equal(table):
+                decoder.refuse("tie_word_embeddings", f"the stored {name} is not the embedding; set it to false")
+        elif not name.endswith(".inv_freq") and not (layer and int(layer[1]) >= decoder.sizes.layers):
+            raise InputError(f"model.path has a tensor {name}, for which the model's config has no place.")

@@ -1,0 +1,67 @@
+"""Where a run's checkpoints live. One appears, and disappears, in a single rename."""
+
+import os
+import re
+import shutil
+from pathlib import Path
+
+from archspan.registry import Registry
+
+STORES: Registry[type["FolderStore"]] = Registry("checkpoint store")
+
+
+@STORES.register("folder")
+class FolderStore:
+    """`out/checkpoints/step-N`. A plugin's subclass can keep them elsewhere, and stage them in these folders.
+
+    Every rank calls `steps`, `fetch` and `staging`. Only the first calls the others.
+    """
+
+    def __init__(self, out: Path) -> None:
+        self.out = out
+
+    def steps(self) -> list[int]:
+        """Those with a complete checkpoint, oldest first."""
+        names = (path.name for path in (self.out / "checkpoints").glob("step-*"))
+        return sorted(int(match[1]) for name in names if (match := re.fullmatch(r"step-(0|[1-9]\d*)", name)))
+
+    def fetch(self, step: int) -> Path:
+        """A folder from which this rank can read the checkpoint."""
+        return self._folder(step)
+
+    def staging(self, step: int) -> Path:
+        """The folder that the ranks write to."""
+        return self.out / ".partial" / f"step-{step}"
+
+    def commit(self, step: int) -> None:
+        """Every file of the staging folder has been written."""
+        flush(self.staging(step))
+        self._folder(step).parent.mkdir(exist_ok=True)
+        self.staging(step).rename(self._folder(step))
+        flush(self._folder(step).parent)
+
+    def delete(self, step: int) -> None:
+        self.staging(step).parent.mkdir(exist_ok=True)
+        shutil.rmtree(self._folder(step).rename(self.staging(step)))
+
+    def set_aside(self, step: int) -> None:
+        """Takes a damaged checkpoint out of `steps`, without destroying it."""
+        damaged = self.out / "damaged"
+        damaged.mkdir(exist_ok=True)
+        self._folder(step).rename(damaged / f"step-{step}.{len(list(damaged.iterdir()))}")
+
+    def clean(self) -> None:
+        """Removes what an interrupted save left."""
+        shutil.rmtree(self.out / ".partial", ignore_errors=True)
+
+    def _folder(self, step: int) -> Path:
+        return self.out / "checkpoints" / f"step-{step}"
+
+
+def flush(path: Path) -> None:
+    """Returns once a file, or a folder's list of names, is on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

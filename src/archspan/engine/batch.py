@@ -1,0 +1,116 @@
+"""A step's samples, and who owns which of their rows.
+
+A rank reads only its own samples, and learns a few facts about the others' a step ahead. From those every rank works
+out the same owners and the same denominator.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from itertools import accumulate
+from typing import NamedTuple
+
+from archspan.data.sample import IGNORED, Sample
+from archspan.engine.tower import ROW_MULTIPLE, Share, Tower
+from archspan.parallel.boxes import overlap
+from archspan.parallel.buffer import round_up
+from archspan.parallel.route import Holding, Owners
+from archspan.parallel.world import World
+
+
+class Facts(NamedTuple):
+    length: int
+    targets: int
+    attended: int  # the sum of its documents' squared lengths
+    spans: dict[str, Sequence[range]]  # by tower
+
+
+class Batch:
+    def __init__(self, sample: Callable[[int], Sample], facts: list[Facts], main: Tower, micro_batch: int) -> None:
+        """`main` is the tower with the loss. Its replicas take the samples in turn, `micro_batch` each at a time."""
+        self._sample, self._facts, self._main, self._width = sample, facts, main, micro_batch * main.mesh.dp
+        self.size = len(facts)
+        self.micros = -(-self.size // self._width)
+        self.tokens, self.targets = sum(fact.length for fact in facts), sum(fact.targets for fact in facts)
+        self.span = sum(fact.attended for fact in facts) / self.tokens  # the length of a typical token's document
+
+    def share(self, tower: Tower, micro: int, replica: int) -> Share:
+        slots = self._deal(tower, micro)[replica]
+        return Share([self._sample(slot) for slot in slots], self._rows(tower, slots), 1 / max(1, self.targets))
+
+    def owners(self, tower: Tower, micro: int, ranks: Sequence[int]) -> Owners:
+        """What each of a stage's ranks holds between blocks."""
+        slots, width = self._slots(micro), tower.mesh.cp * tower.mesh.tp
+        starts = dict(zip(slots, accumulate((self._facts[slot].length for slot in slots), initial=0), strict=False))
+        owners = {}
+        for replica, own in enumerate(self._deal(tower, micro)):
+            runs = [_shifted(span, starts[slot]) for slot in own for span in self._facts[slot].spans[tower.name]]
+            length = self._rows(tower, own) // width
+            for part, rank in enumerate(ranks[replica * width : (replica + 1) * width]):
+                window = range(part * length, (part + 1) * length)
+                inside = (overlap(run, _shifted(window, -offset)) for run, offset in Holding(tuple(runs), 0).placed())
+                owners[rank] = Holding(tuple(run for run in inside if run), length)
+        return owners
+
+    def _slots(self, micro: int) -> range:
+        return range(self.size)[micro * self._width : (micro + 1) * self._width]
+
+    def _deal(self, tower: Tower, micro: int) -> list[Sequence[int]]:
+        """Each replica's samples. A tower that feeds the main one spreads them by load."""
+        slots, dp = self._slots(micro), tower.mesh.dp
+        if tower is self._main:
+            return [slots[replica::dp] for replica in range(dp)]
+        dealt: list[list[int]] = [[] for _ in range(dp)]
+        loads = [0] * dp
+        for load, slot in sorted(((self._load(tower, slot), slot) for slot in slots), reverse=True):
+            if load:
+                replica = loads.index(min(loads))
+                dealt[replica].append(slot)
+                loads[replica] += load
+        return [sorted(own) for own in dealt]
+
+    def _load(self, tower: Tower, slot: int) -> int:
+        return sum(map(len, self._facts[slot].spans[tower.name]))
+
+    def _rows(self, tower: Tower, slots: Iterable[int]) -> int:
+        """A replica without samples still runs, on filler, since its collectives and transfers are expected."""
+        rows = sum(self._load(tower, slot) for slot in slots)
+        return round_up(max(1, rows), ROW_MULTIPLE * tower.mesh.cp * tower.mesh.tp)
+
+
+class Loader:
+    def __init__(self, towers: Sequence[Tower], micro_batch: int, world: World) -> None:
+        self._towers, self._micro_batch = towers, micro_batch
+        self._replica = towers[-1].mesh.replica(world.rank)
+        self._hosts = world.everyone("loading", host=True)
+        self._thread = ThreadPoolExecutor(1, "loader")
+
+    def batches(self, read: Callable[[int], Sample], steps: Iterable[Sequence[int]]) -> Iterator[Batch]:
+        """A batch for each list of sample numbers, read while the one before it is in use."""
+        ahead = None
+        for numbers in steps:
+            current, ahead = ahead, self._thread.submit(self._load, read, numbers)
+            if current is not None:
+                yield current.result()
+        if ahead is not None:
+            yield ahead.result()
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+    def _load(self, read: Callable[[int], Sample], numbers: Sequence[int]) -> Batch:
+        main, sample = self._towers[-1], cache(lambda slot: read(numbers[slot]))
+        own = () if self._replica is None else range(self._replica, len(numbers), main.mesh.dp)
+        shared = self._hosts.share([self._facts(sample(slot)) for slot in own])
+        speakers = main.mesh.grid[0, :, 0, 0]
+        facts = [shared[speakers[slot % main.mesh.dp]][slot // main.mesh.dp] for slot in range(len(numbers))]
+        return Batch(sample, facts, main, self._micro_batch)
+
+    def _facts(self, sample: Sample) -> Facts:
+        spans = {tower.name: tower.spans(sample) for tower in self._towers}
+        targets = int((sample.targets != IGNORED).sum())
+        return Facts(len(sample.tokens), targets, sum(length**2 for length in sample.lengths), spans)
+
+
+def _shifted(run: range, by: int) -> range:
+    return range(run.start + by, run.stop + by)

@@ -1,0 +1,114 @@
+"""A job's stages and optimizer on this rank, with what the training loop asks of them."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from archspan.checkpoint.manifest import Checkpoint, Kind
+from archspan.checkpoint.saver import State
+from archspan.checkpoint.tensors import Random, Tensors
+from archspan.config.rules import Placement
+from archspan.config.schema import Settings
+from archspan.engine.batch import Batch, Loader
+from archspan.engine.memory import affordable_fp8_copies, peak_bytes
+from archspan.engine.objectives import OBJECTIVES
+from archspan.engine.optimizer import Optimizer
+from archspan.engine.runner import Runner
+from archspan.engine.stages import Stages, Storage
+from archspan.engine.tower import LanguageModel, Tower
+from archspan.models import Decoder
+from archspan.nn.block import Parts
+from archspan.nn.matmul import Fp8Matmul, Matmul
+from archspan.parallel.boxes import Box
+from archspan.parallel.mesh import Mesh
+from archspan.parallel.world import World
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp8": torch.bfloat16, "fp16": torch.float16}
+
+
+class Totals(NamedTuple):
+    """What every rank knows after a step's passes."""
+
+    loss: float
+    grad_norm: float
+    peak_bytes: float  # of the fullest rank
+    flags: list[bool]  # those that any rank raised
+
+    @property
+    def finite(self) -> bool:
+        return math.isfinite(self.grad_norm) and math.isfinite(self.loss)
+
+
+def language_model(decoder: Decoder, settings: Settings, placement: Placement, device: torch.device) -> LanguageModel:
+    layout, train = settings.layout, settings.train
+    mesh = Mesh(layout.pp, placement.dp, layout.cp, layout.tp, layout.vp, shards=placement.shards)
+    matmul = Matmul()
+    if train.precision == "fp8":
+        copies = train.fp8_copies
+        matmul = Fp8Matmul(affordable_fp8_copies(placement, settings, device) if copies is None else copies)
+    objective = OBJECTIVES.find(train.objective, "train.objective")
+    parts = Parts(
+        matmul=matmul, head_matmul=matmul if train.fp8_head else Matmul(), lora=settings.lora, objective=objective
+    )
+    return LanguageModel(decoder, mesh, parts)
+
+
+class Engine:
+    def __init__(self, towers: Sequence[Tower], settings: Settings, world: World) -> None:
+        """The last tower has the loss. The settings' defaults must have been resolved."""
+        dtype, self._world, self._seed = DTYPES[settings.train.precision or "fp32"], world, settings.seed
+        storage = Storage(dtype, DTYPES[settings.optimizer.state], settings.layout.shard == "full")
+        self.stages = Stages(towers, storage, settings.data.seq_len, world)
+        self.optimizer = Optimizer(self.stages.buffers, settings.optimizer, dtype, settings.seed, world)
+        self.runner = Runner(self.stages, settings.train.recompute, world)
+        self.loader = Loader(towers, settings.train.micro_batch or 1, world)
+
+    def load(self, base: Tensors | None, checkpoint: Checkpoint | None) -> None:
+        """A weight comes from the checkpoint, or else from the base model, or else it is new, like an adapter."""
+        new = Random((weight for buffer in self.stages.buffers for weight in buffer.weights), self._seed)
+        load_weights(self.stages, [checkpoint and checkpoint.tensors("weights"), base, new], self._world)
+        for kind in ("mean", "square") if checkpoint else ():
+            stored = checkpoint.tensors(kind)  # type: ignore[union-attr]
+            for box, tensor in self.state(every_copy=True)[kind]:
+                self._world.doing = "loading", box.name
+                tensor.copy_(stored.read(box, tensor.device))
+
+    def state(self, every_copy: bool = False) -> State:
+        """This rank's boxes of what learns. Without `every_copy`, each box is on one rank only."""
+        state: dict[Kind, list[tuple[Box, torch.Tensor]]] = {"weights": [], "mean": [], "square": []}
+        for buffer, flats in self.optimizer.state.items():
+            for kind, flat in flats.items() if every_copy or buffer.holders.primary else ():
+                state[kind] += [(piece.box, piece.of(flat)) for piece in buffer.pieces]
+        return state
+
+    def gradient(self, batch: Batch, label: str, flags: Callable[[], Sequence[bool]] = tuple) -> Totals:
+        """Runs a step's passes. This is the one place in a step where the host waits for the device."""
+        own = [self.runner.run(batch, True, label), self.optimizer.squared_norm()]
+        self._world.doing = label, "the sum of loss and gradient norm"
+        known = torch.tensor([peak_bytes(self._world.device), *flags()], dtype=torch.float64)
+        row = torch.cat([torch.stack(own), known.to(self._world.device, non_blocking=True)])
+        rows = self._world.devices.gathered(row[None]).cpu()
+        (loss, squared), (peak, *raised) = rows[:, :2].sum(0).tolist(), rows[:, 2:].amax(0).tolist()
+        return Totals(loss, math.sqrt(squared), peak, [bool(flag) for flag in raised])
+
+    def mean_loss(self, batches: Iterable[Batch]) -> float:
+        """Over all the batches' targets, without gradients."""
+        total, targets = torch.zeros(1, dtype=torch.float64, device=self._world.device), 0
+        for batch in batches:
+            total += self.runner.run(batch, False, "validation") * batch.targets
+            targets += batch.targets
+        self._world.devices.sum(total)
+        return total.item() / max(1, targets)
+
+
+def load_weights(stages: Stages, sources: Sequence[Tensors | None], world: World) -> None:
+    """Each box comes from the first source that has its name."""
+
+    def read(box: Box) -> torch.Tensor:
+        world.doing = "loading", box.name
+        return next(s for s in sources if s is not None and box.name in s.shapes).read(box, world.device)
+
+    for buffer in stages.buffers:
+        buffer.fill(read)

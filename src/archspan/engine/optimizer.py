@@ -1,0 +1,54 @@
+"""Updates the shards: AdamW, or Muon for the layers' matrices and AdamW for the rest."""
+
+import torch
+from torch import Tensor
+
+from archspan.checkpoint.manifest import Kind
+from archspan.config.schema import OptimizerSettings
+from archspan.engine.muon import Muon
+from archspan.kernels.adamw import AdamStep, adamw
+from archspan.parallel.buffer import Buffer
+from archspan.parallel.world import World
+
+
+class Optimizer:
+    def __init__(
+        self, buffers: list[Buffer], settings: OptimizerSettings, dtype: torch.dtype, seed: int, world: World
+    ) -> None:
+        self._settings, self._seed, self._device = settings, seed, world.device
+        self.state: dict[Buffer, dict[Kind, Tensor]] = {}  # flat, like the buffer's shard
+        for buffer in (buffer for buffer in buffers if buffer.learns):
+            self.state[buffer] = {"weights": buffer.master, "mean": torch.zeros_like(buffer.master)}
+            if not (settings.name == "muon" and buffer.weights[0].projection):
+                self.state[buffer]["square"] = torch.zeros_like(buffer.master)
+        matrices = {buffer: state["mean"] for buffer, state in self.state.items() if "square" not in state}
+        self._muon = Muon(matrices, settings, dtype, seed, world) if settings.name == "muon" else None
+
+        # Slicing takes the host longer than the update takes the GPU, so it is done once.
+        self._pieces = []
+        for buffer, state in self.state.items():
+            for piece in buffer.pieces if "square" in state else ():
+                views = [piece.of(flat) for flat in (buffer.master, buffer.gradient, state["mean"], state["square"])]
+                self._pieces.append((piece, views, None if buffer.shard is buffer.master else piece.of(buffer.shard)))
+
+    def squared_norm(self) -> Tensor:
+        """This rank's part of the gradient's. Summed over ranks, it counts each element once."""
+        gradients = [buffer.gradient for buffer in self.state if buffer.holders.primary]
+        if not gradients:
+            return torch.zeros((), dtype=torch.float64, device=self._device)
+        dtype = torch.float32 if self._device.type == "cuda" else torch.float64  # the CPU sums one by one
+        return torch.stack(torch._foreach_norm(gradients, 2, dtype=dtype)).double().square().sum()
+
+    def step(self, lr: float, norm: float, update: int) -> None:
+        """`norm` is that of the whole gradient, and `update` counts from 1."""
+        settings, (beta1, beta2) = self._settings, self._settings.betas
+        clip = min(1.0, settings.clip / (norm + 1e-6)) if settings.clip else 1.0
+        plain = AdamStep(clip, 1.0, lr / (1 - beta1**update), 1 / (1 - beta2**update), beta1, beta2, settings.eps)
+        decaying = plain._replace(keep=1 - lr * settings.weight_decay)
+        for piece, (master, grad, mean, square), copy in self._pieces:
+            step = decaying if piece.weight.decays else plain
+            adamw(master, grad, mean, square, copy, step, piece.box.noise(self._seed, update))
+        if self._muon is not None:
+            self._muon.step(lr, clip, update)
+        for buffer in self.state:
+            buffer.changed()

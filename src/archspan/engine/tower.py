@@ -1,0 +1,78 @@
+"""A model of the job with its own layout: the language model, or one that feeds it rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from archspan.data.sample import IGNORED, Sample
+from archspan.models import Decoder
+from archspan.nn.block import Block, Parts
+from archspan.nn.context import Context, PackedContext
+from archspan.parallel.buffer import round_up
+from archspan.parallel.group import Group
+from archspan.parallel.mesh import Mesh
+
+ROW_MULTIPLE = 16  # what FP8 matmuls need of every dimension
+
+
+@dataclass(frozen=True)
+class Share:
+    """What one data-parallel replica has of a micro-batch."""
+
+    samples: Sequence[Sample]
+    rows: int  # with filler; split evenly over the cp ranks, and each of those parts over the tp ranks
+    loss_scale: float
+
+
+class Tower:
+    """Its output has a row for some of each sample's tokens. Stages pass rows by the number of their token."""
+
+    name: str
+    mesh: Mesh
+
+    def blocks(self, tp: Group) -> list[Block]:
+        raise NotImplementedError
+
+    def spans(self, sample: Sample) -> Sequence[range]:
+        """The tokens that it has rows for."""
+        return [range(len(sample.tokens))]
+
+    def context(self, share: Share, cp: Group, device: torch.device) -> Context:
+        raise NotImplementedError
+
+
+class LanguageModel(Tower):
+    name = "language"
+
+    def __init__(self, decoder: Decoder, mesh: Mesh, parts: Parts) -> None:
+        self.decoder, self.mesh, self.parts = decoder, mesh, parts
+
+    def blocks(self, tp: Group) -> list[Block]:
+        return self.decoder.blocks(replace(self.parts, tp=tp))
+
+    def context(self, share: Share, cp: Group, device: torch.device) -> PackedContext:
+        lengths = [length for sample in share.samples for length in sample.lengths]
+        filler = share.rows - sum(lengths)
+        lengths += [filler] if filler else []
+        starts = np.cumsum([0, *lengths])
+        tokens = np.concatenate([*(sample.tokens for sample in share.samples), np.zeros(filler, np.int64)])
+        targets = np.concatenate([*(sample.targets for sample in share.samples), np.full(filler, IGNORED)])
+        positions = np.arange(share.rows) - np.repeat(starts[:-1], lengths)
+        own = np.stack([tokens, positions, targets]).reshape(3, cp.size, -1)[:, cp.index]
+
+        on_device = _sent(own, device)
+        context = PackedContext(on_device[0], on_device[1], lengths, _sent(starts.astype(np.int32), device), cp)
+        context.targets, context.loss_scale, context.counted = on_device[2], share.loss_scale, None
+        ignored = own[2] == IGNORED
+        counted = round_up(max(1, len(ignored) - int(ignored.sum())), ROW_MULTIPLE)
+        if counted < 0.95 * len(ignored):
+            context.counted = _sent(np.argsort(ignored, kind="stable")[:counted], device)
+        return context
+
+
+def _sent(array: np.ndarray, device: torch.device) -> Tensor:
+    tensor = torch.from_numpy(np.ascontiguousarray(array))
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor

@@ -1,0 +1,174 @@
+"""`archspan export`: any model or run to a Hugging Face folder.
+
+No model is built. Each rank reads the tensors of one output file at a time, from whatever boxes hold them.
+"""
+
+import json
+import logging
+import math
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from rich.console import Console
+from torch import Tensor
+
+from archspan.checkpoint.model import StoredModel, find_checkpoint, lora_of, open_model
+from archspan.checkpoint.saver import write_tensors
+from archspan.checkpoint.tensors import Tensors, whole_tensors
+from archspan.config.schema import Settings
+from archspan.engine.engine import DTYPES
+from archspan.engine.memory import peak_bytes
+from archspan.errors import InputError, RunError
+from archspan.jobs.launch import launch
+from archspan.jobs.sidecars import config_files, tokenizer_files
+from archspan.models.config import with_dtype
+from archspan.parallel.boxes import Box
+from archspan.parallel.group import Group
+from archspan.parallel.world import World
+
+log = logging.getLogger(__name__)
+
+RECORD, STAGING = "export.json", ".partial"
+
+
+@dataclass(frozen=True)
+class _Plan:
+    source: Tensors
+    dtypes: dict[str, torch.dtype]  # of each tensor to write
+    shards: dict[str, list[str]]  # each file's tensors
+    prefix: str  # of their names in the files
+    files: dict[str, bytes]
+
+    def tensor(self, name: str) -> Tensor:
+        shape = self.source.shapes[name]
+        return self.source.read(Box.all_of(name, shape)).to(self.dtypes[name]).view(shape)
+
+
+def export(settings: Settings) -> Path:
+    if settings.out is None:
+        raise InputError("out is not set. Name the folder to write, such as out=models/first.")
+    return Path(launch(settings, _prepared, _export_on_rank, ranks=1))
+
+
+@contextmanager
+def _prepared(settings: Settings, ranks: int, per_node: int) -> Iterator[None]:
+    out = Path(settings.out or ".").expanduser().resolve()
+    model = open_model(settings.model, settings.seed)
+    if model.folder is not None and model.folder.resolve().is_relative_to(out):
+        raise InputError(f"out: {out} holds the model that is being exported. Choose another folder.")
+    ours = {RECORD, STAGING, *(Path(name).parts[0] for name in _earlier_files(out))}
+    if foreign := [path.name for path in out.glob("*") if path.name not in ours and not (out / RECORD).exists()]:
+        raise InputError(f"out: {out} has other files, such as {foreign[0]}. Choose a new or empty folder.")
+    _plan(model, settings, None)
+    shutil.rmtree(out / STAGING, ignore_errors=True)
+    try:
+        (out / STAGING).mkdir(parents=True)
+    except OSError as error:
+        raise InputError(f"out: cannot write to {out} ({error.strerror}). Choose another folder.") from None
+    try:
+        yield
+    finally:
+        shutil.rmtree(out / STAGING, ignore_errors=True)
+
+
+def _export_on_rank(settings: Settings, world: World, console: Console, prepared: None) -> str:
+    out, model = Path(settings.out or ".").expanduser().resolve(), open_model(settings.model, settings.seed)
+    plan = _plan(model, settings, world.hosts)
+    for file, names in list(plan.shards.items())[world.rank :: world.size]:
+        world.doing, path = ("writing", file), out / STAGING / file
+        write_tensors({plan.prefix + name: plan.tensor(name) for name in names}, path)
+        written = whole_tensors([path])
+        for name in names:
+            again = written.read(Box.all_of(plan.prefix + name, plan.source.shapes[name]))
+            if not again.flatten().view(torch.uint8).equal(plan.tensor(name).flatten().view(torch.uint8)):
+                raise RunError(f"{name} reads back from {path} with other values. Check the disk, and export again.")
+            if not again.isfinite().all():
+                raise RunError(
+                    f"{name} is not finite in {again.dtype}. Export an earlier checkpoint, or set export.dtype."
+                )
+
+    peaks = world.hosts.share(peak_bytes(torch.device("cpu")) / 2**30)
+    if world.rank == 0:
+        verified = f"{len(plan.dtypes)} tensors were read back, are finite, and equal their source's bit for bit"
+        record = {"source": model.origin.path, "verified": verified, "peak_memory_gib": peaks}
+        _publish(out, plan, record | {"files": [*plan.shards, *plan.files]})
+        log.info("Wrote %s. Its %s.", out, verified)
+    return str(out)
+
+
+def _plan(model: StoredModel, settings: Settings, hosts: Group | None) -> _Plan:
+    asked, files = settings.export.dtype and DTYPES[settings.export.dtype], tokenizer_files(model.tokenizer)
+    checkpoint = find_checkpoint(model.origin.path, "model.path") if model.origin.path else None
+    source = model.weights(hosts)
+    if settings.export.adapter:
+        if checkpoint is None or (lora := lora_of(checkpoint)) is None:
+            raise InputError("export.adapter = true, but model.path is not a LoRA run. Unset it to export the model.")
+        source = checkpoint.tensors("weights")
+        files["adapter_config.json"] = _json({
+            "peft_type": "LORA",
+            "task_type": "CAUSAL_LM",
+            "base_model_name_or_path": checkpoint.run.origin.path,
+            "revision": checkpoint.run.origin.revision,
+            "r": lora.rank,
+            "lora_alpha": lora.rank * lora.scale,
+            "target_modules": sorted({name.split(".")[-3] for name in source.shapes}),
+        })  # fmt: skip
+        dtypes = dict.fromkeys(source.shapes, asked or torch.float32)
+        return _Plan(source, dtypes, {"adapter_model.safetensors": list(dtypes)}, "base_model.model.", files)
+
+    names = list(model.random.shapes)
+    if asked is None and model.origin.path and not checkpoint:  # an untrained model stays exactly as it is
+        dtypes = {name: source.read(Box.all_of(name, source.shapes[name]).with_rows(0, 1)).dtype for name in names}
+    else:
+        dtypes = dict.fromkeys(names, asked or model.decoder.config.dtype or torch.float32)
+    sizes = {name: math.prod(source.shapes[name]) * dtypes[name].itemsize for name in names}
+    shards = _shards(sizes, settings.export.shard_gib * 2**30)
+    if len(shards) > 1:
+        places = {name: file for file, own in shards.items() for name in own}
+        files["model.safetensors.index.json"] = _json(
+            {"metadata": {"total_size": sum(sizes.values())}, "weight_map": places}
+        )
+
+    fields = with_dtype(model.fields, str(dtypes[names[0]]).removeprefix("torch."))
+    fields["architectures"] = fields.get("architectures") or [model.decoder.architecture]
+    return _Plan(source, dtypes, shards, "", files | config_files(model) | {"config.json": _json(fields)})
+
+
+def _shards(sizes: dict[str, int], limit: float) -> dict[str, list[str]]:
+    groups: list[list[str]] = []
+    room = 0.0
+    for name, size in sizes.items():
+        if size > room:
+            groups.append([])
+            room = limit
+        groups[-1].append(name)
+        room -= size
+    if len(groups) == 1:
+        return {"model.safetensors": groups[0]}
+    return {f"model-{index:05}-of-{len(groups):05}.safetensors": own for index, own in enumerate(groups, 1)}
+
+
+def _publish(out: Path, plan: _Plan, record: dict) -> None:
+    """An earlier export's files go, and nothing else. The config comes last, so that half an export never loads."""
+    for name, content in plan.files.items():
+        (out / STAGING / name).parent.mkdir(exist_ok=True)
+        (out / STAGING / name).write_bytes(content)
+    for name in reversed(_earlier_files(out)):
+        (out / name).unlink(missing_ok=True)
+    (out / RECORD).write_bytes(_json(record))
+    for name in record["files"]:
+        (out / name).parent.mkdir(exist_ok=True)
+        (out / STAGING / name).replace(out / name)
+
+
+def _earlier_files(out: Path) -> list[str]:
+    names = json.loads((out / RECORD).read_bytes())["files"] if (out / RECORD).is_file() else []
+    return [name for name in names if (out / name).parent.resolve().is_relative_to(out)]
+
+
+def _json(content: object) -> bytes:
+    return json.dumps(content, indent=2).encode() + b"\n"

@@ -1,0 +1,132 @@
+"""Opens and checks all that training reads, before any GPU is taken."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from transformers import PreTrainedTokenizerBase
+
+from archspan.checkpoint.manifest import Checkpoint, Damaged, DataState, Progress
+from archspan.checkpoint.model import StoredModel, continued_model, find_checkpoint, open_model
+from archspan.checkpoint.store import STORES, FolderStore
+from archspan.config.course import Course, with_defaults
+from archspan.config.load import updated
+from archspan.config.rules import Placement, check_layout
+from archspan.config.schema import Settings
+from archspan.data.stream import Data, absolute_paths, open_data
+from archspan.data.tokenizer import load_tokenizer
+from archspan.engine.objectives import OBJECTIVES
+from archspan.errors import InputError
+from archspan.jobs.resume import check_fork, check_same_course, check_same_run
+from archspan.nn.block import Parts
+
+
+@dataclass(frozen=True)
+class Inputs:
+    settings: Settings  # with absolute paths
+    model: StoredModel
+    data: Data
+    tokenizer: Callable[[], PreTrainedTokenizerBase]
+    resumed: Checkpoint | None  # the newest in `out`
+    forked: Checkpoint | None  # where `out` has none
+    placement: Placement
+
+    @property
+    def data_state(self) -> DataState:
+        """Where the stream of samples begins."""
+        if self.resumed:
+            return self.resumed.run.data
+        first, positions = (
+            (self.forked.run.progress.samples, self.forked.run.data.positions) if self.forked else (0, {})
+        )
+        return DataState(
+            fingerprint=self.data.fingerprint, first_sample=first, first_positions=positions, positions=positions
+        )
+
+
+def open_inputs(settings: Settings, ranks: int | None = None, per_node: int = 1) -> Inputs:
+    """With `ranks`, the layout is checked too, and before anything slow."""
+    settings = with_absolute_paths(settings)
+    resumed = _newest(store_of(settings)) if settings.out else None
+    forked = None
+    if resumed:
+        check_same_run(resumed, settings)
+        model = continued_model(resumed, settings.model, {})
+    elif settings.train.fork:
+        if (forked := find_checkpoint(settings.train.fork, "train.fork")) is None:
+            raise InputError(f"train.fork: {settings.train.fork} is neither a run folder nor a checkpoint.")
+        model = continued_model(forked, settings.model, settings.model.config)
+        check_fork(forked, settings, model)
+    else:
+        model = open_model(settings.model, settings.seed)
+
+    placement = Placement(model.decoder.sizes, settings.layout, ranks or 1, per_node, settings.train.precision == "fp8")
+    if ranks:
+        check_layout(placement)
+    OBJECTIVES.find(settings.train.objective, "train.objective")
+    _check_lora_targets(settings, model)
+    tokenizer = cache(lambda: tokenizer_of(model))
+    data = open_data(settings.data, tokenizer=tokenizer, vocab_size=model.decoder.sizes.vocabulary, seed=settings.seed)
+    return Inputs(settings, model, data, tokenizer, resumed, forked, placement)
+
+
+def resolved_course(inputs: Inputs) -> Course:
+    """The run's course, under settings that have every default filled in."""
+    settings, first = inputs.settings, inputs.data_state.first_sample
+    if inputs.resumed and settings.optimizer.warmup_steps is None:  # more steps don't start a longer warm-up
+        warmup = inputs.resumed.run.settings["optimizer"]["warmup_steps"]
+        settings = updated(settings, {"optimizer.warmup_steps": warmup})
+    pretrained = inputs.model.origin.path is not None
+    course = Course(with_defaults(Course(settings, inputs.data.epoch, first), pretrained), inputs.data.epoch, first)
+    if inputs.resumed:
+        check_same_course(inputs.resumed, course, inputs.data.fingerprint)
+    start = inputs.forked.run.progress if inputs.forked else Progress()
+    if start.step and not course.steps_left(start.step, start.samples):
+        raise InputError(
+            f"train.fork is at step {start.step}, after {start.tokens} tokens, and train.steps and train.tokens count "
+            "from the first run's start. Make the run longer."
+        )
+    return course
+
+
+def store_of(settings: Settings) -> FolderStore:
+    return STORES.find(settings.checkpoint.store, "checkpoint.store")(Path(settings.out or "."))
+
+
+def tokenizer_of(model: StoredModel) -> PreTrainedTokenizerBase:
+    if model.tokenizer is None:
+        raise InputError('model.tokenizer is not set, and the model has none. Name a hub id, a folder, or "bytes".')
+    return load_tokenizer(model.tokenizer)
+
+
+def with_absolute_paths(settings: Settings) -> Settings:
+    """So that a run's config.toml works from any folder."""
+    given = {"model.path": settings.model.path, "train.fork": settings.train.fork, "out": settings.out}
+    if settings.model.tokenizer != "bytes":
+        given["model.tokenizer"] = settings.model.tokenizer
+    paths = {key: Path(name).expanduser() for key, name in given.items() if name}
+    changes = {key: str(path.resolve()) for key, path in paths.items() if key == "out" or path.exists()}
+    return updated(settings, changes).model_copy(update={"data": absolute_paths(settings.data)})
+
+
+def _newest(store: FolderStore) -> Checkpoint | None:
+    damage = None
+    for step in reversed(store.steps()):
+        try:
+            return Checkpoint.open(store.fetch(step))
+        except Damaged as error:
+            damage = damage or error
+    if damage:
+        raise InputError(f"out has no whole checkpoint to resume: {damage} Restore it, or choose another `out`.")
+    return None
+
+
+def _check_lora_targets(settings: Settings, model: StoredModel) -> None:
+    if settings.lora and settings.lora.targets:
+        weights = (weight for block in model.decoder.blocks(Parts()) for weight in block.weights() if weight.projection)
+        known = dict.fromkeys(box.name.split(".")[-2] for weight in weights for box in weight.boxes)
+        if unknown := [target for target in settings.lora.targets if target not in known]:
+            raise InputError(
+                f"lora.targets: the model's layers have no {unknown[0]!r}. Choose from {', '.join(known)}."
+            )

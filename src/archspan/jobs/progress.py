@@ -1,0 +1,110 @@
+"""What a user sees of a run: messages, one progress line, and optionally TensorBoard and Weights & Biases."""
+
+import importlib.util
+import logging
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+from pathlib import Path
+from statistics import median
+
+import xxhash
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+
+from archspan.config.load import as_table
+from archspan.config.schema import LogSettings, Settings
+from archspan.errors import InputError
+from archspan.jobs.run_folder import Line
+
+QUIET_SECONDS = 30  # where the output is a file: the longest gap between two lines, steps permitting
+
+
+class _ToConsole(logging.Handler):
+    def __init__(self, console: Console) -> None:
+        super().__init__(logging.INFO)
+        self.console = console
+
+    def emit(self, record: logging.LogRecord) -> None:
+        warning = record.levelno >= logging.WARNING
+        text = Text(("Warning: " if warning else "") + record.getMessage(), "yellow" if warning else "")
+        self.console.print(text, soft_wrap=True)
+
+
+@contextmanager
+def messages(shown: bool) -> Iterator[Console]:
+    """Sends the package's log to the terminal, on the one rank that speaks for the job."""
+    console, logger = Console(quiet=not shown), logging.getLogger("archspan")
+    handler, level = _ToConsole(console), logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.DEBUG)
+    try:
+        yield console
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+
+
+def check_trackers(settings: LogSettings) -> None:
+    for extra in ("tensorboard", "wandb"):
+        if getattr(settings, extra) and importlib.util.find_spec(extra) is None:
+            raise InputError(f"log.{extra} needs the `{extra}` extra. Run: pip install {extra}")
+
+
+@contextmanager
+def reporting(settings: Settings, console: Console, first: int, last: int) -> Iterator[Callable[[Line], None]]:
+    """A function that takes the metrics of each step from `first` to `last`."""
+    with ExitStack() as stack:
+        trackers = list(_trackers(settings, first, stack))
+        live = stack.enter_context(Live(console=console, auto_refresh=False)) if console.is_terminal else None
+        times: deque[float] = deque(maxlen=20)
+        shown, validation = 0.0, ""
+
+        def report(line: Line) -> None:
+            nonlocal shown, validation
+            step, now = line["step"], time.monotonic()
+            times.append(line["step_time"])
+            if line.get("val_loss") is not None:
+                validation = f"  val {line['val_loss']:.4f}"
+            loss = "skipped" if line.get("skipped") else f"{line['loss']:.4f}"
+            speed = f"{line['tokens_per_s']:,.0f} tokens/s  {line['tflops_per_gpu']:.3g} TFLOP/s"
+            left = timedelta(seconds=round((last - step) * median(times)))
+            text = Text(f"step {step}/{last}  loss {loss}{validation}  {speed}  {left} left")
+            milestone = step in (first, last) or "val_loss" in line or step % max(1, last // 10) == 0
+            if live and (milestone or now > shown + 0.2):
+                live.update(text, refresh=True)
+                shown = now
+            elif milestone or now > shown + QUIET_SECONDS:
+                console.print(text, soft_wrap=True)
+                shown = now
+            for tracker in trackers:
+                tracker(step, {key: value for key, value in line.items() if key != "step" and value is not None})
+
+        yield report
+
+
+def _trackers(settings: Settings, first: int, stack: ExitStack) -> Iterator[Callable[[int, Line], None]]:
+    out = Path(settings.out or ".")
+    if settings.log.tensorboard:
+        from torch.utils.tensorboard import SummaryWriter
+
+        writer = stack.enter_context(SummaryWriter(str(out / "tensorboard"), purge_step=first))
+
+        def to_tensorboard(step: int, values: Line) -> None:
+            for key, value in values.items():
+                writer.add_scalar(key, value, step)
+
+        yield to_tensorboard
+    if settings.log.wandb:
+        import wandb
+
+        # A resumed run keeps its id. Steps are a metric, as W&B's own counter cannot go back to a checkpoint.
+        run_id = xxhash.xxh3_64_hexdigest(f"{out}/{(out / 'logs').stat().st_ino}".encode())
+        run = wandb.init(
+            project=settings.log.wandb, id=run_id, name=out.name, resume="allow", dir=out, config=as_table(settings)
+        )
+        stack.enter_context(run).define_metric("*", step_metric="step")
+        yield lambda step, values: run.log({"step": step, **values})

@@ -1,0 +1,111 @@
+"""What may change when a run carries on from a checkpoint, and the refusals for what may not."""
+
+import math
+from pathlib import Path
+from typing import NoReturn
+
+from archspan.checkpoint.manifest import Checkpoint
+from archspan.checkpoint.model import StoredModel, check_shapes, find_checkpoint, open_model
+from archspan.config.course import Course, setting
+from archspan.config.schema import LENGTH_KEYS, Settings
+from archspan.errors import InputError
+from archspan.models.config import read_fields
+
+OF_THE_TENSORS = ("optimizer.name", "lora.rank", "lora.scale", "lora.targets")
+OF_THE_RUN = (*OF_THE_TENSORS, "seed", "data.seq_len", "train.objective")
+OF_THE_SCHEDULE = (
+    *(f"train.{key}" for key in LENGTH_KEYS),
+    *(f"optimizer.{key}" for key in ("lr", "schedule", "min_lr", "warmup_steps", "decay_steps")),
+)
+LR_TOLERANCE = 0.05
+
+
+def check_same_run(checkpoint: Checkpoint, settings: Settings) -> None:
+    """The checks that need no data."""
+    before = _settings_of(checkpoint)
+    for key in _changed(before, settings, OF_THE_RUN):
+        _refuse(checkpoint, key, before, settings)
+    if before.train.fork or settings.train.fork:
+        for key in _changed(before, settings, ("train.fork", "model.path", "model.config")):
+            _refuse(checkpoint, key, before, settings)
+    elif _must_compare(before, settings):
+        model = open_model(settings.model, settings.seed)
+        _check_origin(checkpoint, model, before, settings)
+        fields = read_fields(checkpoint.folder / "config.json")
+        for name in sorted((fields.keys() | model.fields.keys()) - {"transformers_version", "_name_or_path"}):
+            if (old := fields.get(name)) != (new := model.fields.get(name)):
+                _refuse_because(checkpoint, f"model.config.{name} is {new!r}, but was {old!r}")
+
+
+def check_same_course(checkpoint: Checkpoint, course: Course, data_fingerprint: str) -> None:
+    before, settings, progress = _settings_of(checkpoint), course.settings, checkpoint.run.progress
+    if data_fingerprint != checkpoint.run.data.fingerprint:
+        keys = (*(f"data.{key}" for key, _ in settings.data if key != "cache"), "model.tokenizer")
+        for key in _changed(before, settings, keys):
+            _refuse(checkpoint, key, before, settings)
+        _refuse_because(checkpoint, "the contents of data.path, or the tokenizer's, have changed")
+
+    changed = _changed(before, settings, OF_THE_SCHEDULE)
+    if changed == ["optimizer.decay_steps"] and before.train.global_batch != settings.train.global_batch:
+        return  # its default follows the batch
+    if changed and progress.step:
+        lr = course.lr(progress.step, progress.samples)
+        if not math.isclose(lr, progress.lr, rel_tol=LR_TOLERANCE):
+            key = next((key for key in changed if setting(settings, key) is not None), changed[0])
+            why = f"the learning rate of step {progress.step} would jump from {progress.lr:.3g} to {lr:.3g}"
+            _refuse_because(checkpoint, f"with {key} = {setting(settings, key)!r} {why}")
+
+
+def check_fork(checkpoint: Checkpoint, settings: Settings, model: StoredModel) -> None:
+    """A fork may change anything but the tensors that it takes over."""
+    before = _settings_of(checkpoint)
+    for key in _changed(before, settings, OF_THE_TENSORS):
+        raise InputError(
+            f"train.fork: {_change(key, before, settings)}, so its weights and moments don't fit. "
+            "To take only the weights, name that run in model.path."
+        )
+    if settings.model.path not in (None, before.model.path, settings.train.fork):
+        _check_origin(checkpoint, open_model(settings.model, settings.seed), before, settings)
+    if not settings.lora:
+        check_shapes(checkpoint.tensors("weights"), model.random, "train.fork")
+
+
+def _must_compare(before: Settings, settings: Settings) -> bool:
+    """Under the same words, only local files can have changed. A run that was the start may have gone on since."""
+    if _changed(before, settings, ("model.path", "model.revision", "model.init", "model.config")):
+        return True
+    path = settings.model.path
+    return path is not None and Path(path).exists() and find_checkpoint(path, "model.path") is None
+
+
+def _check_origin(checkpoint: Checkpoint, model: StoredModel, before: Settings, settings: Settings) -> None:
+    if model.origin.fingerprint != checkpoint.run.origin.fingerprint:
+        for key in _changed(before, settings, ("model.path", "model.revision", "model.init")):
+            _refuse(checkpoint, key, before, settings)
+        _refuse_because(checkpoint, "the weights in model.path are not those that the run began with")
+
+
+def _settings_of(checkpoint: Checkpoint) -> Settings:
+    return Settings.model_validate(checkpoint.run.settings)
+
+
+def _changed(before: Settings, after: Settings, keys: tuple[str, ...]) -> list[str]:
+    return [key for key in keys if setting(before, key) != setting(after, key)]
+
+
+def _change(key: str, before: Settings, after: Settings) -> str:
+    if key == "lora.scale":
+        return f"lora.alpha / lora.rank is {setting(after, key)}, but was {setting(before, key)}"
+    old, new = ("unset" if (value := setting(side, key)) is None else repr(value) for side in (before, after))
+    return f"{key} is {new}, but was {old}"
+
+
+def _refuse(checkpoint: Checkpoint, key: str, before: Settings, after: Settings) -> NoReturn:
+    _refuse_because(checkpoint, _change(key, before, after))
+
+
+def _refuse_because(checkpoint: Checkpoint, reason: str) -> NoReturn:
+    raise InputError(
+        f"Cannot continue {checkpoint.folder}: {reason}. Undo that, or choose another `out`; "
+        "train.fork starts a new run from this one with other data, length or schedule."
+    )

@@ -1,0 +1,192 @@
+"""The main test: on any layout a run has the losses, gradient norms and weights of one process.
+
+Each layout of a ring resumes the checkpoint of the one before it. With a GPU the same rings run on NCCL, without the
+layouts of more than four ranks.
+"""
+
+import json
+import random
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from safetensors.torch import load_file
+
+import archspan
+from archspan.data.tokenizer import load_tokenizer
+from tests.small import GPU, LLAMA, column, run_settings, sentence, stored, worst
+
+STEPS_EACH = 2
+MOST_RANKS = 4 if GPU else 8
+
+# The largest relative difference of a step's loss, of its gradient norm, and of a final tensor. See docs/layouts.md.
+EXACT = (1e-5, 1e-4, 1e-4)
+BF16 = (2e-3, 3e-2, 3e-2)
+FP8 = (1e-2, 1e-1, 1e-1)
+
+EVERY_KIND = """
+    2
+    2 shard=full
+    2 tp=2
+    2 pp=2
+    2 cp=2
+    2 pp=2 vp=2 recompute=full
+    3 shard=full micro_batch=1
+    3 pp=3 micro_batch=4
+    4 tp=4 recompute=selective
+    4 cp=4 shard=full
+    4 pp=4 micro_batch=1
+    4 tp=2 pp=2 vp=2 micro_batch=1
+    4 tp=2 cp=2 recompute=full
+    4 pp=2 cp=2 shard=full recompute=selective
+    4 shard_within=2
+    4 shard_within=node per_node=2 shard=full micro_batch=1
+    4 pp=2 vp=2 shard=full micro_batch=1
+    6 tp=2 shard=full
+    6 pp=3 cp=2 micro_batch=1
+    6 pp=2 shard_within=1
+    8 micro_batch=1
+    8 tp=8
+    8 tp=2 pp=2 cp=2 vp=2 shard=full recompute=selective micro_batch=1
+    8 tp=4 cp=2 shard_within=1
+    8 tp=2 cp=2 shard_within=node per_node=4 shard=full
+    8 pp=4 micro_batch=8
+"""
+THIRDS = """
+    3 tp=3
+    3 cp=3 recompute=selective
+    3 pp=3 vp=2 micro_batch=1
+    6 tp=6
+    6 tp=3 cp=2 shard=full
+    6 cp=6
+    6 tp=3 pp=2 vp=3 recompute=full
+    4 cp=2 pp=2
+"""
+MIXED = """
+    4 tp=4 recompute=selective
+    4 pp=2 vp=2 shard=full micro_batch=1
+    4 tp=2 cp=2 recompute=full
+    4 shard_within=2 fp8_copies=0
+    4 tp=2 pp=2 fp8_copies=1
+    8 tp=2 pp=2 cp=2 vp=2 shard=full recompute=selective micro_batch=1
+"""
+RINGS = {
+    "fp32": (EVERY_KIND, {}, EXACT),
+    "fp32-thirds": (THIRDS, {"config": LLAMA, "data__isolate_documents": False}, EXACT),
+    "fp32-lora-chat": (MIXED, {"lora__rank": 4, "chat": True}, EXACT),
+    "fp32-muon": (MIXED, {"optimizer__name": "muon"}, EXACT),
+    "fp32-bf16state": (MIXED, {"optimizer__state": "bf16"}, BF16),
+    "bf16": (MIXED, {"train__precision": "bf16"}, BF16),
+    "bf16-bf16state-muon": (MIXED, {"train__precision": "bf16", "optimizer__state": "bf16", "optimizer__name": "muon"}, BF16),
+    "fp8": (MIXED, {"train__precision": "fp8"}, FP8),
+    "fp8-bf16state": (MIXED, {"train__precision": "fp8", "optimizer__state": "bf16", "train__fp8_head": True}, FP8),
+    "fp8-lora-chat": (MIXED, {"train__precision": "fp8", "lora__rank": 4, "chat": True}, FP8),
+}
+
+
+def parse(line):
+    """The ranks, the ranks of a node, and the settings."""
+    ranks, *words = line.split()
+    values = {key: int(value) if value.isdigit() else value for key, value in (word.split("=") for word in words)}
+    per_node = values.pop("per_node", None)
+    section = dict.fromkeys(("recompute", "micro_batch", "fp8_copies"), "train")
+    return int(ranks), per_node, {f"{section.get(key, 'layout')}.{key}": value for key, value in values.items()}
+
+
+@pytest.fixture(scope="module")
+def chat(tmp_path_factory):
+    """Conversations, so that samples differ in their rows and in their targets."""
+    folder, draw = tmp_path_factory.mktemp("chat"), random.Random(0)
+    tokenizer = load_tokenizer("bytes")
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}{{ eos_token }}{% endfor %}"
+        "{% if add_generation_prompt %}a:{% endif %}"
+    )
+    tokenizer.save_pretrained(folder / "tokenizer")
+    turns = ([{"role": role, "content": sentence(draw, 2)} for role in ("user", "assistant")] for _ in range(200))
+    (folder / "chat.jsonl").write_text("".join(json.dumps({"messages": messages}) + "\n" for messages in turns))
+    return {"data__path": str(folder / "chat.jsonl"), "model__tokenizer": str(folder / "tokenizer")}
+
+
+def assert_same_run(out, reference, tolerances):
+    gaps = [
+        max(abs(a / b - 1) for a, b in zip(column(out, key), column(reference, key), strict=True))
+        for key in ("loss", "grad_norm", "val_loss")
+    ]
+    gaps = max(gaps[0], gaps[2]), gaps[1], worst(stored(out), stored(reference))
+    print("differences of loss, gradient norm and weights:", *(f"{gap:.1e}" for gap in gaps))
+    assert column(out, "tokens") == column(reference, "tokens")
+    assert all(gap <= tolerance for gap, tolerance in zip(gaps, tolerances, strict=True)), gaps
+
+
+def measured_run(out, documents, steps, **options):
+    return run_settings(
+        out, documents, train__steps=steps, train__validate_every=2, data__validation=0.1, timeout_minutes=2,
+        **{"data__isolate_documents": True} | options,
+    )  # fmt: skip
+
+
+@pytest.mark.parametrize("ring", RINGS)
+def test_every_layout_of_a_ring_matches_one_process(ring, pool, documents, chat, tmp_path):
+    table, options, tolerances = RINGS[ring]
+    options = {key: value for key, value in options.items() if key != "chat"} | (chat if "chat" in options else {})
+    layouts = [layout for layout in map(parse, table.strip().splitlines()) if layout[0] <= MOST_RANKS]
+    steps = STEPS_EACH * (len(layouts) + 1)
+    pool.run(1, archspan.train, None, measured_run(tmp_path / "alone", documents, steps, **options))
+
+    run = measured_run(tmp_path / "ring", documents, steps, **options)
+    for index, (ranks, per_node, layout) in enumerate([*layouts, (1, None, {})], 1):
+        part = run | layout | {"train.stop_at": index * STEPS_EACH}
+        assert pool.run(ranks, archspan.train, None, part, per_node=per_node)[0]["step"] == index * STEPS_EACH
+        if "lora.rank" not in run:
+            archspan.export(None, {"model.path": run["out"], "out": tmp_path / "model", "export.dtype": "fp32"})
+            exported = load_file(tmp_path / "model/model.safetensors")
+            assert all(exported[name].equal(tensor.float()) for name, tensor in stored(run["out"]).items())
+    assert_same_run(tmp_path / "ring", tmp_path / "alone", tolerances)
+
+
+@st.composite
+def jobs(draw):
+    def pick(*choices):
+        return draw(st.sampled_from(choices))
+
+    kv_heads = pick(1, 2, 3, 4)
+    config = {
+        "model_type": pick("qwen3", "qwen2", "llama", "mistral"),
+        "vocab_size": draw(st.integers(257, 300)),
+        "hidden_size": 24 * kv_heads,
+        "intermediate_size": pick(48, 36, 50),
+        "num_hidden_layers": pick(4, 7, 2),
+        "num_attention_heads": kv_heads * pick(4, 2, 3),
+        "num_key_value_heads": kv_heads,
+        "head_dim": pick(8, 12),
+        "tie_word_embeddings": draw(st.booleans()),
+    }
+    config |= {"sliding_window": 9} if config["model_type"] == "mistral" else {}
+    tp, cp, pp, dp = draw(st.tuples(*[st.integers(1, 4)] * 4).filter(lambda s: 1 < s[0] * s[1] * s[2] * s[3] <= MOST_RANKS))
+    layout = {"tp": tp, "cp": cp, "pp": pp, "vp": pick(1, 2) if pp > 1 else 1, "shard": pick("optimizer", "full")}
+    train = {"micro_batch": draw(st.integers(1, 3)), "recompute": pick("none", "selective", "full")}
+    options = {"config": config, "train__global_batch": draw(st.integers(1, 9)), "data__seq_len": pick(33, 16, 64)}
+    return tp * cp * pp * dp, {"layout": layout | {"shard_within": pick("job", 1, 2)}, "train": train}, options
+
+
+def train_or_refusal(run):
+    try:
+        archspan.train(None, run)
+    except archspan.InputError as error:
+        return str(error)
+
+
+@pytest.mark.skipif(GPU, reason="each new shape would compile kernels")
+@settings(max_examples=30, suppress_health_check=list(HealthCheck), phases=["generate"])
+@given(job=jobs())
+def test_a_drawn_layout_matches_one_process_or_is_refused_by_a_rule(job, pool, documents, tmp_path_factory):
+    (ranks, layout, options), folder = job, tmp_path_factory.mktemp("drawn")
+    refusal = pool.run(ranks, train_or_refusal, measured_run(folder / "many", documents, 2, **options) | layout)[0]
+    if refusal:
+        print(refusal)
+        assert "(rule " in refusal
+        assert not (folder / "many").exists()
+    else:
+        pool.run(1, archspan.train, None, measured_run(folder / "alone", documents, 2, **options))
+        assert_same_run(folder / "many", folder / "alone", EXACT)
