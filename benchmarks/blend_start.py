@@ -44,7 +44,9 @@ def main() -> None:
         started = time.perf_counter()
         data = open_data(settings, tokenizer=lambda: None, vocab_size=50257, seed=0)
         stream, samples = data.stream(), data.epoch or 0
-        print(f"opened {len(data.sources):,} sources, {samples * SEQ_LEN:,} tokens: {time.perf_counter() - started:.2f} s")
+        print(
+            f"opened {len(data.sources):,} sources, {samples * SEQ_LEN:,} tokens: {time.perf_counter() - started:.2f} s"
+        )
         for first in (0, samples - BATCH):
             started = time.perf_counter()
             tokens = sum(len(stream[number].tokens) for number in range(first, first + BATCH))

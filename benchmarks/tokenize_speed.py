@@ -9,6 +9,7 @@ Python's imports are outside both.
 """
 
 import argparse
+import importlib
 import json
 import multiprocessing
 import os
@@ -43,6 +44,7 @@ def library(corpus: Path, tokenizer: str, call: str) -> None:
 
 
 def ours(corpus: Path, tokenizer: str) -> None:
+    importlib.import_module("archspan.jobs.tokenize")
     load_tokenizer(tokenizer)  # for its imports
     with Clock("archspan tokenize", corpus), tempfile.TemporaryDirectory() as out:
         settings = {"data.path": corpus, "data.cache": out, "model.tokenizer": tokenizer, "out": f"{out}/corpus"}

@@ -11,12 +11,13 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 from urllib.parse import quote
 
 from filelock import FileLock
-from huggingface_hub import HfApi, cached_assets_path, constants, errors, hf_hub_download, try_to_load_from_cache
+from huggingface_hub import HfApi, constants, errors, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import validate_repo_id
 
@@ -72,24 +73,38 @@ class Repository:
 
     def download(self, file: str) -> Path:
         """The hub's cache locks each file, so of the processes that share it one downloads and the others wait."""
-        return Path(self._retried(lambda: hf_hub_download(self.name, file, repo_type=self.kind, revision=self.commit)))
+        return Path(
+            self._retried(partial(hf_hub_download, self.name, file, repo_type=self.kind, revision=self.commit), PAUSES)
+        )
 
     def _listing(self) -> dict[str, Any]:
-        path = cached_assets_path("archspan", self.kind, self.name) / f"{quote(self.revision, safe='')}.json"
+        cache, folder = Path(constants.HF_HUB_CACHE), f"{self.kind}s--{self.name.replace('/', '--')}"
+        path = cache / folder / f"archspan-{quote(self.revision, safe='')}.json"
+
+        def read() -> dict[str, Any] | None:
+            return json.loads(path.read_bytes()) if path.exists() else None
+
         if constants.HF_HUB_OFFLINE:
-            return json.loads(path.read_bytes()) if path.exists() else self._cached_by_others()
+            if not (here := read() or self._cached_by_others()):
+                raise self._not_cached()
+            return here
         asked = time.time()
-        with FileLock(f"{path}.lock"):
-            kept = json.loads(path.read_bytes()) if path.exists() else None
+        (cache / ".locks" / folder).mkdir(parents=True, exist_ok=True)
+        with FileLock(cache / ".locks" / folder / "archspan.lock"):
+            kept = read()
             if kept and path.stat().st_mtime > asked:  # another rank listed it while this one waited
                 return kept
+            here = kept or self._cached_by_others()
             try:
-                listing = self._retried(lambda: self._list(kept), PAUSES[:2] if kept else PAUSES)
+                listing = self._retried(lambda: self._list(kept), PAUSES[:1] if here else PAUSES)
             except RunError as error:
-                if not kept:
+                if not here:
                     raise
                 log.warning("The hub doesn't answer (%s); using the copy of %s here.", error.__cause__, self.name)
+                if not kept:
+                    return here
                 listing = kept
+            path.parent.mkdir(exist_ok=True)
             path.with_suffix(".new").write_text(json.dumps(listing))
             path.with_suffix(".new").replace(path)
             return listing
@@ -104,17 +119,17 @@ class Repository:
         card = getattr(info, "card_data", None)
         return {"commit": info.sha, "files": files, "subsets": (card and card.get("configs")) or []}
 
-    def _cached_by_others(self) -> dict[str, Any]:
+    def _cached_by_others(self) -> dict[str, Any] | None:
         """A model that another library downloaded. A data set won't do: nothing says whether all of it is here."""
         config = self.kind == "model" and try_to_load_from_cache(self.name, "config.json", revision=self.revision)
         if not isinstance(config, str):
-            raise self._not_cached()
+            return None
         folder = Path(config).parent
         files = {path.relative_to(folder).as_posix(): ("", 0) for path in folder.rglob("*") if path.is_file()}
         return {"commit": folder.name, "files": files, "subsets": []}
 
-    def _retried(self, call: Callable[[], Result], pauses: tuple[float, ...] | None = None) -> Result:
-        left = list(PAUSES if pauses is None else pauses)
+    def _retried(self, call: Callable[[], Result], pauses: tuple[float, ...]) -> Result:
+        left = list(pauses)
         while True:
             try:
                 return call()

@@ -36,7 +36,7 @@ class DataSettings(Section):
     limit: PositiveInt | None = None
     """Rows to use from each source."""
     max_tokens: PositiveInt | None = None
-    """Tokens to use from each source. Files beyond them are not downloaded."""
+    """Tokens to use from each source. Reading and downloading stop there."""
     fields: FieldSettings = FieldSettings()
     subset: str | None = None
     """Of a data set on the hub. Default: the one that its card names as the default."""

@@ -96,18 +96,17 @@ class ChatSource:
         return packing[: len(kept)], packing[len(kept) :]
 
     def _kept(self) -> np.ndarray:
-        every, seq_len = np.arange(self.conversations.start, self.conversations.stop), self.data.seq_len
-        lengths = self.indexed.lengths[every]
-        long = every[lengths > seq_len]
-        if not len(long):
-            return every
-        share = f"{len(long):,} of {len(every):,} conversations"
-        if self.data.overlong == "error":
+        lengths, seq_len = self.indexed.lengths, self.data.seq_len
+        if self.data.overlong == "error" and len(long := np.flatnonzero(lengths > seq_len)):
             raise InputError(
-                f"{self.where(int(long[0]))}: this conversation has {self.indexed.lengths[long[0]]:,} tokens, and "
-                f"data.seq_len is {seq_len:,} ({share} are too long). Set data.seq_len={lengths.max()}, "
+                f"{self.where(int(long[0]))}: this conversation has {lengths[long[0]]:,} tokens, and data.seq_len is "
+                f"{seq_len:,} ({len(long):,} of {len(lengths):,} are too long). Set data.seq_len={lengths.max()}, "
                 "or data.overlong=truncate or drop."
             )
+        every = np.arange(self.conversations.start, self.conversations.stop)
+        if not len(long := every[lengths[every] > seq_len]):
+            return every
+        share = f"{len(long):,} of {len(every):,} conversations"
         if self.data.overlong == "drop":
             log.warning("Dropped %s, which have more than %d tokens.", share, seq_len)
             return np.setdiff1d(every, long)

@@ -1,11 +1,11 @@
 """Documents to token ids, in pieces that the tokenizers library can spread over all cores."""
 
-import json
 from collections.abc import Iterator
+from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from tokenizers import Encoding, Tokenizer
+from tokenizers import Encoding, Tokenizer, processors
 
 from archspan.data.cache import fingerprint
 from archspan.data.documents import Conversation, Text
@@ -30,19 +30,36 @@ class Piece(NamedTuple):
     spans: tuple[tuple[int, int], ...] = ()  # of a conversation: the characters that are learned
 
 
-class TextEncoder:
+class _Encoder:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", split_special_tokens: bool) -> None:
+        if tokenizer.eos_token_id is None:
+            raise InputError("model.tokenizer: it has no end token to close a document with. Set its `eos_token`.")
+        self.end: int = tokenizer.eos_token_id
+        self.vocab_size: int = max(len(tokenizer), max(tokenizer.added_tokens_decoder, default=0) + 1)
+        self._rules, self._split_special_tokens = tokenizer.backend_tokenizer.to_str(), split_special_tokens
+
+    @cached_property
+    def backend(self) -> Tokenizer:
+        """A copy that doesn't truncate, pad, add tokens or trim offsets. Only a cache miss pays for it."""
+        backend = Tokenizer.from_str(self._rules)
+        backend.no_truncation()
+        backend.no_padding()
+        backend.post_processor = processors.Sequence([])
+        backend.encode_special_tokens = self._split_special_tokens
+        return backend
+
+
+class TextEncoder(_Encoder):
     """A document is the tokenizer's own begin token, if it adds one, then the text, then the end token."""
 
     kind = Text
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", split_special_tokens: bool) -> None:
-        self.backend, self.vocab_size, rules = _bare_backend(tokenizer)
-        self.backend.encode_special_tokens = split_special_tokens
+        super().__init__(tokenizer, split_special_tokens)
         self.dtype = token_dtype(self.vocab_size)
-        self.end: int = tokenizer.eos_token_id
         probe = tokenizer("a", return_special_tokens_mask=True)
         self.begin: list[int] = probe["input_ids"][: [*probe["special_tokens_mask"], 0].index(0)]
-        self.fingerprint = fingerprint(rules, self.begin, self.end, split_special_tokens)
+        self.fingerprint = fingerprint(self._rules, self.begin, self.end, split_special_tokens)
 
     def pieces(self, document: Text) -> Iterator[Piece]:
         text, first, overlap = "", True, 0
@@ -81,16 +98,16 @@ class TextEncoder:
         return cut, len(context)
 
 
-class ChatEncoder:
+class ChatEncoder(_Encoder):
     """A token that is not learned is stored as its complement, which is negative: one file holds ids and mask."""
 
     kind = Conversation
 
     def __init__(self, template: ChatTemplate) -> None:
+        super().__init__(template.tokenizer, split_special_tokens=False)
         self.template = template
-        self.backend, self.vocab_size, rules = _bare_backend(template.tokenizer)
         self.dtype = np.dtype("<i4")
-        self.fingerprint = fingerprint(rules, template.source, template.tokenizer.special_tokens_map)
+        self.fingerprint = fingerprint(self._rules, template.source, template.tokenizer.special_tokens_map)
 
     def pieces(self, document: Conversation) -> Iterator[Piece]:
         text, spans = self.template.render(document)
@@ -106,13 +123,3 @@ class ChatEncoder:
         for start, end in piece.spans:
             learned |= (ends > start) & (starts < end)
         return np.where(learned, ids, ~ids).tolist()
-
-
-def _bare_backend(tokenizer: "PreTrainedTokenizerBase") -> tuple[Tokenizer, int, str]:
-    """A copy that neither truncates, pads nor trims offsets; the size of its vocabulary; and a hash of its rules."""
-    if tokenizer.eos_token_id is None:
-        raise InputError("model.tokenizer: it has no end token to close a document with. Set its `eos_token`.")
-    rules = json.loads(tokenizer.backend_tokenizer.to_str())
-    spelled = json.dumps(rules | dict.fromkeys(("truncation", "padding", "post_processor")))
-    backend = Tokenizer.from_str(spelled)
-    return backend, max(backend.get_vocab().values()) + 1, fingerprint(spelled)

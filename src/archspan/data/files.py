@@ -1,6 +1,7 @@
 """A path to the files that it stands for, here or on the hub."""
 
 import glob
+import logging
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -20,6 +21,8 @@ HUB = "hf://"
 HUB_PATH = re.compile(r"hf://datasets/(?P<name>[^/@]+/[^/@]+)(@(?P<revision>refs/\w+/\w+|[^/]+))?/?(?P<inner>.*)")
 NOT_DATA = re.compile(r"(readme|licen[cs]e)(\.md|\.txt)?|dataset_(infos?|dict)\.json", re.IGNORECASE)
 SPLIT_WORDS = {"train": "train|training", "validation": "validation|valid|val|dev", "test": "test|testing"}
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -84,14 +87,15 @@ def _local(location: Location) -> list[Path]:
         found = [path / name for name in _in_folder(path, location)]
     else:
         matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207, Path takes no absolute glob
-        inside = (file for match in matches if match.is_dir() for file in map(match.joinpath, _data_under(match)))
-        found = sorted({*inside, *(match for match in matches if match.is_file() and _is_data(match.name))})
+        inside = (match / name for match in matches if match.is_dir() for name in _files_under(match))
+        files = {*inside, *(match for match in matches if match.is_file() and not _is_clutter(match.name))}
+        found = list(map(Path, _readable(sorted(map(str, files)))))
         if not matches:
             raise InputError(
                 f"{location.key}: no file matches {location.path}. Check the path; "
                 f"a data set on the hub is written {HUB}datasets/OWNER/NAME."
             )
-    if not found or not (format_of(found[0].name) or _is_indexed(found[0].name)):
+    if not found or not _is_known(found[0].name):
         raise InputError(
             f"{location.key}: {location.path} has no data in a known format. Names must end in "
             f"{', '.join(TEXT_READERS)} (or any of those with .gz or .zst), .parquet, or .bin and .idx."
@@ -105,19 +109,31 @@ def _is_indexed(name: str) -> bool:
     return name.lower().endswith((".bin", ".idx"))
 
 
-def _is_data(name: str) -> bool:
+def _is_known(name: str) -> bool:
+    return bool(format_of(name)) or _is_indexed(name)
+
+
+def _is_clutter(name: str) -> bool:
     path = PurePath(name)
-    hidden = any(part.startswith((".", "__MACOSX")) or part.endswith(".partial") for part in path.parts)
-    return not hidden and not NOT_DATA.fullmatch(path.name) and bool(format_of(name) or _is_indexed(name))
+    hidden = any(part.startswith((".", "__MACOSX")) or part.endswith((".partial", ".lock")) for part in path.parts)
+    return hidden or bool(NOT_DATA.fullmatch(path.name))
 
 
-def _data_under(folder: Path) -> list[str]:
+def _files_under(folder: Path) -> list[str]:
     paths = (Path(parent, name) for parent, _, names in os.walk(folder, followlinks=True) for name in names)
-    return sorted(filter(_is_data, (path.relative_to(folder).as_posix() for path in paths)))
+    return sorted(name for path in paths if not _is_clutter(name := path.relative_to(folder).as_posix()))
+
+
+def _readable(names: list[str]) -> list[str]:
+    if unknown := [name for name in names if not _is_known(name)]:
+        log.warning(
+            "Left out %d of %d files for their unknown format, such as %s.", len(unknown), len(names), unknown[0]
+        )
+    return list(filter(_is_known, names))
 
 
 def _in_folder(folder: Path, location: Location) -> list[str]:
-    names = _data_under(folder)
+    names = _readable(_files_under(folder))
     if location.split:
         return _of_split(names, location.split, location)
     if len(splits := _splits(names)) > 1 and "train" in splits:
@@ -153,7 +169,7 @@ def _on_hub(location: Location) -> Corpus:
     if not (match := HUB_PATH.fullmatch(location.path)):
         raise InputError(f"{location.key}: write {location.path} as {HUB}datasets/OWNER/NAME[@REVISION][/FILES].")
     repo = Repository(match["name"], "dataset", key=location.key, revision=match["revision"])
-    names = sorted(name for name in repo.files if _is_data(name) and format_of(name))
+    names = sorted(name for name in repo.files if format_of(name) and not _is_clutter(name))
     split = location.split or ("validation" if location.key == "data.validation" else "train")
     if match["inner"]:
         names = _matching(names, match["inner"])

@@ -7,6 +7,7 @@ document followed by the number of sequences (i64).
 import bisect
 import json
 import os
+import resource
 import shutil
 import struct
 from collections.abc import Iterator, Sequence
@@ -14,7 +15,6 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-import pyarrow as pa
 import xxhash
 
 from archspan.data.cache import write_atomically
@@ -47,12 +47,12 @@ class Indexed:
     """A pair, mapped into memory. Opening it takes the same time whatever its size."""
 
     def __init__(self, prefix: Path) -> None:
-        self.path, index_path = pair(prefix)
+        self.path, index_path = self._paths = pair(prefix)
         self._bin, self._idx = _mapped(self.path), _mapped(index_path)
         cure = "Copy the pair again, or write it anew with `archspan tokenize`."
         if len(self._idx) < HEADER.size or self._idx[: len(MAGIC)].tobytes() != MAGIC:
             raise InputError(f"{index_path}: doesn't start with the magic number of Megatron's index files. {cure}")
-        _, version, code, sequences, bounds = HEADER.unpack(self._idx[: HEADER.size])
+        _, version, code, sequences, bounds = HEADER.unpack_from(self._idx.data)
         if version != 1 or code not in DTYPES or bounds < 1:
             raise InputError(f"{index_path}: unknown header (version {version}, token type {code}). {cure}")
         size = HEADER.size + 12 * sequences + 8 * bounds
@@ -80,15 +80,17 @@ class Indexed:
         return bisect.bisect_left(range(self.documents), place, key=self.start)
 
     def fingerprint(self) -> str:
-        state = xxhash.xxh3_128(self._idx[: HEADER.size].tobytes())
-        for part in (*_excerpts(self._idx, HASH_WHOLE), *_excerpts(self._bin, HASH_WHOLE)):
-            state.update(part.data)
+        state = xxhash.xxh3_128(f"{len(self._bin)} {len(self._idx)}".encode())
+        for path in self._paths:
+            for part in _excerpts(path, HASH_WHOLE):
+                state.update(part)
         return state.hexdigest()
 
     def extreme_ids(self, read_whole: float) -> tuple[int, int]:
         """The lowest and highest token id: of the whole file if it has at most `read_whole` bytes, else of excerpts."""
-        parts = _excerpts(self.tokens, read_whole)
-        return int(min(part.min() for part in parts)), int(max(part.max() for part in parts))
+        parts = (np.frombuffer(part, self.tokens.dtype) for part in _excerpts(self.path, read_whole))
+        lows, highs = zip(*((part.min(), part.max()) for part in parts), strict=True)
+        return int(min(lows)), int(max(highs))
 
 
 class IndexedWriter:
@@ -180,16 +182,23 @@ class IndexedWriter:
 
 
 def _mapped(path: Path) -> np.ndarray:
-    """Python's own mmap keeps a descriptor open for each file, and a large blend would run out of them."""
+    # Each mapping keeps a descriptor open, and the usual soft limit of 1,024 is less than a large blend needs.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft < hard:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     try:
-        with pa.memory_map(str(path)) as file:
-            return np.frombuffer(file.read_buffer(), np.uint8)
+        return np.asarray(np.memmap(path, np.uint8, "r")) if path.stat().st_size else np.empty(0, np.uint8)
     except OSError as error:
         raise InputError(f"{path}: cannot be read ({error}). Indexed data needs both its .bin and its .idx.") from None
 
 
-def _excerpts(array: np.ndarray, read_whole: float) -> list[np.ndarray]:
-    if array.nbytes <= max(read_whole, EXCERPTS * EXCERPT_BYTES):
-        return [array]
-    width = EXCERPT_BYTES // array.itemsize
-    return [array[(len(array) - width) * n // (EXCERPTS - 1) :][:width] for n in range(EXCERPTS)]
+def _excerpts(path: Path, read_whole: float) -> Iterator[bytes]:
+    """Read, not taken from the mapping, where each touch would fetch the megabyte around it."""
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        if size <= max(read_whole, EXCERPTS * EXCERPT_BYTES):
+            yield from iter(lambda: file.read(1 << 20), b"")
+            return
+        for n in range(EXCERPTS):
+            file.seek((size - EXCERPT_BYTES) * n // (EXCERPTS - 1) // 8 * 8)  # whole tokens of any type
+            yield file.read(EXCERPT_BYTES)

@@ -21,7 +21,9 @@ class Sample:
 class Source(Protocol):
     """Samples in a fixed order. Shuffling and blending happen outside."""
 
-    fingerprint: str  # of the contents, wherever they lie and whatever `data.seq_len` cuts them to
+    @property
+    def fingerprint(self) -> str:
+        """Of the contents, wherever they lie and whatever `data.seq_len` cuts them to."""
 
     def __len__(self) -> int: ...
 

@@ -7,8 +7,10 @@ one turn replaced by a marker. What comes before and after the marker shows wher
 
 import bisect
 import re
+from dataclasses import replace
 from datetime import datetime
-from typing import TYPE_CHECKING
+from functools import cache
+from typing import TYPE_CHECKING, NamedTuple
 
 from archspan.data.documents import Conversation, Message
 from archspan.data.rows import require_unicode
@@ -21,6 +23,12 @@ MARKER = "5f0c1d7e9b2a4c68a3e1"
 TODAY = datetime(2025, 1, 1)
 """For templates that print the date. With the real one, a run's samples would change from day to day."""
 CURE = "Set data.chat_template to a Jinja file or a model whose template can render it."
+
+
+class _Turn(NamedTuple):
+    start: int
+    end: int
+    closed: bool  # by an end of turn of the template's own
 
 
 class ChatTemplate:
@@ -39,33 +47,48 @@ class ChatTemplate:
     def render(self, conversation: Conversation) -> tuple[str, list[tuple[int, int]]]:
         """The text, and the span of characters of each learned turn, its end of turn included."""
         text = require_unicode(self._render(conversation, conversation.messages), conversation.where)
-        spans, unended = [], []
-        for turn in conversation.learned:
-            before, after = self._around(conversation, turn)
-            before = before.removesuffix(self._lead)
-            ending = self._end_of_turn.match(after)
-            rest = after[ending.end() :] if ending else after
-            start, end = _shared(before, text), len(text) - len(rest)
-            if before[start:].strip() or not text.endswith(rest) or start > end:
-                raise InputError(f"{conversation.where}: cannot tell where the template puts turn {turn + 1}. {CURE}")
-            for call in conversation.messages[turn].get("tool_calls", ()):
-                if call["function"]["name"] not in text[start:end]:
-                    raise InputError(f"{conversation.where}: the chat template drops tool calls. {CURE}")
-            spans.append((start, end))
-            unended.append(ending is None)
-        if any(tool["function"]["name"] not in text for tool in conversation.tools or ()):
+        turns: list[_Turn] = []
+        for number in conversation.learned:
+            try:
+                turn = self._locate(conversation, number, text)
+            except InputError:
+                if (found := self._search(conversation, number, text, turns[-1].end if turns else 0)) is None:
+                    raise
+                turn = found
+            calls = conversation.messages[number].get("tool_calls", ())
+            if any(call["function"]["name"] not in text[turn.start : turn.end] for call in calls):
+                raise InputError(f"{conversation.where}: the chat template drops tool calls. {CURE}")
+            turns.append(turn)
+        if conversation.tools and text == self._render(replace(conversation, tools=None), conversation.messages):
             raise InputError(f"{conversation.where}: the chat template drops the list of tools. {CURE}")
-        return self._ended(text, spans, unended)
 
-    def _ended(self, text: str, spans: list[tuple[int, int]], unended: list[bool]) -> tuple[str, list[tuple[int, int]]]:
-        """Adds the end token where the template closes a turn with nothing, or the model would never learn to stop."""
-        moved, added = [], 0
-        for (start, end), missing in zip(spans, unended, strict=True):
-            closing = self.tokenizer.eos_token if missing else ""
+        # Where the template closes a turn with nothing, the end token is added, or the model would never stop.
+        spans, added = [], 0
+        for start, end, closed in turns:
+            closing = "" if closed else self.tokenizer.eos_token
             text = text[: end + added] + closing + text[end + added :]
-            moved.append((start + added, end + added + len(closing)))
+            spans.append((start + added, end + added + len(closing)))
             added += len(closing)
-        return text, moved
+        return text, spans
+
+    def _locate(self, conversation: Conversation, number: int, text: str) -> _Turn:
+        before, after = self._around(conversation, number)
+        before = before.removesuffix(self._lead)
+        ending = self._end_of_turn.match(after)
+        rest = after[ending.end() :] if ending else after
+        start, end = _shared(before, text), len(text) - len(rest)
+        if before[start:].strip() or not text.endswith(rest) or start > end:
+            raise InputError(f"{conversation.where}: cannot tell where the template puts turn {number + 1}. {CURE}")
+        return _Turn(start, end, ending is not None)
+
+    def _search(self, conversation: Conversation, number: int, text: str, after: int) -> _Turn | None:
+        """Some templates (Mistral) refuse a tool's result once the marker has replaced its call. There the call is
+        located in the conversation that ends with it, and its text is looked for."""
+        shorter = replace(conversation, messages=conversation.messages[: number + 1])
+        own = self._render(shorter, shorter.messages)
+        start, end, closed = self._locate(shorter, number, own)
+        found = text.find(own[start:end], after)
+        return _Turn(found, found + end - start, closed) if found >= 0 else None
 
     def _around(self, conversation: Conversation, turn: int) -> tuple[str, str]:
         messages = conversation.messages
@@ -83,13 +106,17 @@ class ChatTemplate:
             return self.tokenizer.apply_chat_template(
                 messages,
                 tools=conversation.tools,
-                chat_template=source,
+                chat_template=_undated(source),
                 add_generation_prompt=add_generation_prompt,
                 tokenize=False,
-                strftime_now=TODAY.strftime,
             )
         except Exception as error:  # a template is a program, and can raise anything
             raise InputError(f"{conversation.where}: the chat template fails ({error}). {CURE}") from None
+
+
+@cache
+def _undated(source: str) -> str:
+    return re.sub(r"""strftime_now\((["'])(.*?)\1\)""", lambda call: repr(TODAY.strftime(call[2])), source)
 
 
 def _shared(first: str, second: str) -> int:

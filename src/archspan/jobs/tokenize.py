@@ -5,7 +5,9 @@ from functools import partial
 from pathlib import Path
 
 from filelock import FileLock, Timeout
+from transformers import PreTrainedTokenizerBase
 
+from archspan.checkpoint.model import open_model
 from archspan.config.schema import Settings
 from archspan.data.encoders import TextEncoder
 from archspan.data.files import Corpus
@@ -14,6 +16,7 @@ from archspan.data.locations import only_location
 from archspan.data.sources import Opener
 from archspan.data.tokenizer import load_tokenizer
 from archspan.errors import InputError
+from archspan.jobs.inputs import tokenizer_of
 
 
 def tokenize(settings: Settings) -> Path:
@@ -23,16 +26,8 @@ def tokenize(settings: Settings) -> Path:
     prefix = Path(settings.out).expanduser()
     if prefix.suffix in (".bin", ".idx"):
         prefix = prefix.with_suffix("")
-    model = settings.model
-    if model.tokenizer:
-        tokenizer = partial(load_tokenizer, model.tokenizer)
-    elif model.path:
-        tokenizer = partial(load_tokenizer, model.path, key="model.path", revision=model.revision)
-    else:
-        raise InputError("model.tokenizer is not set. Name a hub model or folder that has the tokenizer, or `bytes`.")
-
     location = only_location(settings.data, "tokenize")
-    opener = Opener(settings.data, tokenizer, vocab_size=1)
+    opener = Opener(settings.data, partial(_tokenizer, settings), vocab_size=1)
     if not isinstance(corpus := opener.find(location), Corpus):
         raise InputError(f"data.path: {location.path} is tokens already. Name text, or give this to `train` as it is.")
     conversion = opener.conversion(corpus, location)
@@ -56,3 +51,9 @@ def tokenize(settings: Settings) -> Path:
     written, seconds = Indexed(prefix), time.monotonic() - started
     print(f"{prefix}.bin and .idx: {len(written.tokens):,} tokens in {written.documents:,} documents, {seconds:.1f} s")
     return prefix
+
+
+def _tokenizer(settings: Settings) -> PreTrainedTokenizerBase:
+    if settings.model.tokenizer:  # the model itself need not be found, then
+        return load_tokenizer(settings.model.tokenizer)
+    return tokenizer_of(open_model(settings.model, settings.seed))
