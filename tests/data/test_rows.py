@@ -41,6 +41,7 @@ FILES = {
     "lines.json": JSONL,
     "a.csv": table(","),
     "semicolons.csv": "\n" + table(";", ("ID", " Text")) + ";\n",
+    "spaces.csv": table(",").replace("id,", "id, ").replace("0,", "0, ").replace("1,", "1, "),
     "a.tsv": table("\t"),
 }
 

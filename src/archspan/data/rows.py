@@ -116,7 +116,8 @@ def _json_lines(text: TextIO, name: str) -> Iterator[Row]:
             try:
                 yield Row(_at(name, number), json.loads(line))
             except (ValueError, RecursionError) as error:
-                raise _not_json(_at(name, number), error) from None
+                cure = "Mend the row; or, if rows span lines, name the file .json."
+                raise _not_json(_at(name, number), error, cure) from None
 
 
 def _json(text: TextIO, name: str) -> Iterator[Row]:
@@ -174,8 +175,8 @@ def _json(text: TextIO, name: str) -> Iterator[Row]:
                 raise _not_json(_at(name, line), ValueError("Expecting ',' or ']'"))
 
 
-def _not_json(where: str, error: Exception) -> InputError:
-    return InputError(f"{where}: not valid JSON ({getattr(error, 'msg', error)}). Mend or remove the row.")
+def _not_json(where: str, error: Exception, cure: str = "Mend or remove the row.") -> InputError:
+    return InputError(f"{where}: not valid JSON ({getattr(error, 'msg', error)}). {cure}")
 
 
 def _table(text: TextIO, name: str) -> Iterator[Row]:
@@ -184,7 +185,7 @@ def _table(text: TextIO, name: str) -> Iterator[Row]:
     del top
     csv.field_size_limit(MAX_ROW)
     delimiter = max("\t,;" if format_of(name) == ".tsv" else ",;\t", key=first.count)
-    reader = csv.reader(lines, delimiter=delimiter, strict=True)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=f"{delimiter} " in first, strict=True)
     header: list[str] = []
     line = 1
     try:
