@@ -27,7 +27,7 @@ FP8 = (1e-2, 1e-1, 1e-1)
 EVERY_KIND = """
     2
     2 shard=full
-    2 tp=2
+    2 tp=2 shard=full
     2 pp=2
     2 cp=2
     2 pp=2 vp=2 recompute=full
@@ -77,7 +77,11 @@ RINGS = {
     "fp32-muon": (MIXED, {"optimizer__name": "muon"}, EXACT),
     "fp32-bf16state": (MIXED, {"optimizer__state": "bf16"}, BF16),
     "bf16": (MIXED, {"train__precision": "bf16"}, BF16),
-    "bf16-bf16state-muon": (MIXED, {"train__precision": "bf16", "optimizer__state": "bf16", "optimizer__name": "muon"}, BF16),
+    "bf16-bf16state-muon": (
+        MIXED,
+        {"train__precision": "bf16", "optimizer__state": "bf16", "optimizer__name": "muon"},
+        BF16,
+    ),
     "fp8": (MIXED, {"train__precision": "fp8"}, FP8),
     "fp8-bf16state": (MIXED, {"train__precision": "fp8", "optimizer__state": "bf16", "train__fp8_head": True}, FP8),
     "fp8-lora-chat": (MIXED, {"train__precision": "fp8", "lora__rank": 4, "chat": True}, FP8),
@@ -163,7 +167,9 @@ def jobs(draw):
         "tie_word_embeddings": draw(st.booleans()),
     }
     config |= {"sliding_window": 9} if config["model_type"] == "mistral" else {}
-    tp, cp, pp, dp = draw(st.tuples(*[st.integers(1, 4)] * 4).filter(lambda s: 1 < s[0] * s[1] * s[2] * s[3] <= MOST_RANKS))
+    tp, cp, pp, dp = draw(
+        st.tuples(*[st.integers(1, 4)] * 4).filter(lambda s: 1 < s[0] * s[1] * s[2] * s[3] <= MOST_RANKS)
+    )
     layout = {"tp": tp, "cp": cp, "pp": pp, "vp": pick(1, 2) if pp > 1 else 1, "shard": pick("optimizer", "full")}
     train = {"micro_batch": draw(st.integers(1, 3)), "recompute": pick("none", "selective", "full")}
     options = {"config": config, "train__global_batch": draw(st.integers(1, 9)), "data__seq_len": pick(33, 16, 64)}

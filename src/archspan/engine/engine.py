@@ -43,7 +43,9 @@ class Totals(NamedTuple):
 
 def language_model(decoder: Decoder, settings: Settings, placement: Placement, device: torch.device) -> LanguageModel:
     layout, train = settings.layout, settings.train
-    mesh = Mesh(layout.pp, placement.dp, layout.cp, layout.tp, layout.vp, shards=placement.shards)
+    mesh = Mesh(
+        layout.pp, placement.dp, layout.cp, layout.tp, layout.vp, shards=placement.shards, full=layout.shard == "full"
+    )
     matmul = Matmul()
     if train.precision == "fp8":
         copies = train.fp8_copies
@@ -59,7 +61,7 @@ class Engine:
     def __init__(self, towers: Sequence[Tower], settings: Settings, world: World) -> None:
         """The last tower has the loss. The settings' defaults must have been resolved."""
         dtype, self._world, self._seed = DTYPES[settings.train.precision or "fp32"], world, settings.seed
-        storage = Storage(dtype, DTYPES[settings.optimizer.state], settings.layout.shard == "full")
+        storage = Storage(dtype, DTYPES[settings.optimizer.state])
         self.stages = Stages(towers, storage, settings.data.seq_len, world)
         self.optimizer = Optimizer(self.stages.buffers, settings.optimizer, dtype, settings.seed, world)
         self.runner = Runner(self.stages, settings.train.recompute, world)

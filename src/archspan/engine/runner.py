@@ -50,10 +50,12 @@ class Runner:
         """This rank's part of the batch's mean loss. In training, the shards then hold that loss's gradient."""
         self._batch, self._training = batch, training
         self._loss = torch.zeros((), dtype=torch.float64, device=self._world.device)
-        for action in self.actions(batch.micros, training):
-            self._world.doing = label, action
-            with torch.profiler.record_function(str(action)) if torch.autograd._profiler_enabled() else nullcontext():
-                self._transfer(action) if isinstance(action, Transfer) else self._act(action)
+        profiled = torch.autograd._profiler_enabled()
+        with torch.autograd.set_multithreading_enabled(False):  # or each block's backward pass would change threads
+            for action in self.actions(batch.micros, training):
+                self._world.doing = label, action
+                with torch.profiler.record_function(str(action)) if profiled else nullcontext():
+                    self._transfer(action) if isinstance(action, Transfer) else self._act(action)
         while self._sent:
             self._sent.pop().wait()
         for buffer in self._stages.buffers:
@@ -62,7 +64,7 @@ class Runner:
         return self._loss
 
     def _own_actions(self, micros: int, training: bool) -> list[Action | Transfer]:
-        actions = schedule(self._graph, micros, training, self._stages.storage.release)
+        actions = schedule(self._graph, micros, training)
         return [action for action in actions if self._world.rank in participants(self._graph, action)]
 
     def _act(self, action: Action) -> None:

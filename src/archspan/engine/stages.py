@@ -20,7 +20,6 @@ from archspan.parallel.world import World
 class Storage:
     dtype: torch.dtype  # that layers compute in
     state: torch.dtype | None = None  # of master weights, gradients and moments; None where nothing learns
-    release: bool = False  # full sharding
 
 
 @dataclass
@@ -61,7 +60,7 @@ def _stages_of(tower: Tower, storage: Storage, span: int, world: World) -> list[
             lanes[weight].add(index % mesh.pp)
     ties = {weight: tuple(sorted(used)) if len(used) > 1 else () for weight, used in lanes.items()}
     shards = world.group("shards", mesh.shard_groups())
-    copies = {split: world.group("copies", mesh.copy_groups(split)) for split in (True, False)}
+    copies = {sliced: world.group("copies", mesh.copy_groups(sliced)) for sliced in (True, False)}
     tied = {tie: world.group("tie", mesh.tie_groups(list(tie)) if tie else []) for tie in sorted(set(ties.values()))}
 
     homes: dict[Weight, Buffer] = {}
@@ -69,25 +68,27 @@ def _stages_of(tower: Tower, storage: Storage, span: int, world: World) -> list[
         for block in stage.blocks:
             kinds = defaultdict(list)
             for weight in (weight for weight in block.weights() if weight not in homes):
-                kinds[weight.split or mesh.tp == 1, ties[weight], weight.projection, weight.requires_grad].append(
+                kinds[weight.sliced or mesh.tp == 1, ties[weight], weight.projection, weight.requires_grad].append(
                     weight
                 )
             stage.owns.append([])
-            for (split, tie, _, _), weights in kinds.items():
-                buffer = _buffer(weights, Holders(shards, copies[split], tied[tie]), storage, world.device)
+            for (sliced, tie, _, _), weights in kinds.items():
+                buffer = _buffer(
+                    weights, Holders(shards, copies[sliced], tied[tie]), storage, mesh.releases, world.device
+                )
                 stage.owns[-1].append(buffer)
                 homes.update(dict.fromkeys(weights, buffer))
             stage.uses.append(list(dict.fromkeys(homes[weight] for weight in block.weights())))
     return stages
 
 
-def _buffer(weights: list[Weight], holders: Holders, storage: Storage, device: torch.device) -> Buffer:
+def _buffer(weights: list[Weight], holders: Holders, storage: Storage, release: bool, device: torch.device) -> Buffer:
     if not weights[0].requires_grad:
         dtype = E4M3 if all(weight.fp8 for weight in weights) else storage.dtype
-        return Buffer(weights, holders, dtype, None, storage.release, device)
+        return Buffer(weights, holders, dtype, None, release, device)
     for weight in weights:
         weight.register_post_accumulate_grad_hook(Weight.take_autograd_gradient)
-    return Buffer(weights, holders, storage.dtype, storage.state, storage.release, device)
+    return Buffer(weights, holders, storage.dtype, storage.state, release, device)
 
 
 def _graph_of(stages: Sequence[Stage], span: int) -> Graph:
@@ -106,5 +107,7 @@ def _graph_of(stages: Sequence[Stage], span: int) -> Graph:
             latest |= {name: (index, width, learns) for name, width in block.writes.items()}
             stage_learns |= learns
         cost = 1 + sum(block.flops(span) for block in stage.blocks) / len(stage.ranks)
-        nodes.append(Node(stage.tower.name, stage.ranks, len(stage.blocks), cost, stage_learns))
+        nodes.append(
+            Node(stage.tower.name, stage.ranks, len(stage.blocks), cost, stage_learns, stage.tower.mesh.releases)
+        )
     return Graph(tuple(nodes), tuple(dict.fromkeys(edges)))

@@ -52,7 +52,7 @@ def joined(rank: LaunchedRank, store: dist.Store | None, timeout: float) -> Iter
     world = World(choose_device(rank.local), rank.number, rank.ranks, rank.per_node)
     if world.device.type == "cuda" and dist.get_backend() != "fake":
         _allow_shared_gpus(world)
-    yield world, dist.PrefixStore(f"{prefix}/watch", store if dist.get_backend() == "fake" else store.clone())
+    yield world, dist.PrefixStore(f"{prefix}/watch", store.clone())
     if made_here:
         dist.destroy_process_group()
 

@@ -55,7 +55,7 @@ def store_rows(
 
 @triton.jit
 def row_numbers(tile: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
-    return tile.to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    return tl.cast(tile, tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
 
 
 @triton.jit

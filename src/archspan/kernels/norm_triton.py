@@ -13,7 +13,7 @@ BACKWARD = {"elements": 2048, "per_thread": 8}
 
 
 @triton.jit
-def _forward(
+def _norm_forward(
     x: tl.tensor, branch: tl.tensor, weight: tl.tensor, total: tl.tensor, out: tl.tensor, scales: tl.tensor,
     rows: int, eps: float, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -35,12 +35,14 @@ def rms_norm(x: Tensor, branch: Tensor | None, weight: Tensor, eps: float, fp8: 
     total = x if branch is None else torch.empty_like(x)
     result, values, scales = empty_rows(x, width, fp8)
     tile = row_tile(width, **FORWARD)
-    _forward[(triton.cdiv(rows, tile["ROWS"]),)](x, branch, weight, total, values, scales, rows, eps, width, **tile)
+    _norm_forward[(triton.cdiv(rows, tile["ROWS"]),)](
+        x, branch, weight, total, values, scales, rows, eps, width, **tile
+    )
     return result, total
 
 
 @triton.jit
-def _backward(
+def _norm_backward(
     grad: tl.tensor, grad_total: tl.tensor, total: tl.tensor, weight: tl.tensor,
     grad_x: tl.tensor, bits: tl.tensor, scales: tl.tensor, partials: tl.tensor,
     rows: int, eps: float, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
@@ -74,7 +76,7 @@ def rms_norm_backward(
     programs = min(PROGRAMS, triton.cdiv(rows, tile["ROWS"]))
     partials = total.new_empty(programs, width, dtype=torch.float32)
     through = None if grad_total is None else grad_total.contiguous()
-    _backward[(programs,)](
+    _norm_backward[(programs,)](
         grad.contiguous(), through, total.contiguous(), weight, grad_x, bits, scales, partials, rows, eps, width, **tile
     )
     return grad_x, grad_branch, partials.sum(0)

@@ -57,7 +57,7 @@ def _rotate(
 
 
 @triton.jit
-def _forward(
+def _rope_forward(
     qkv: tl.tensor, q_gain: tl.tensor, k_gain: tl.tensor, cosines: tl.tensor, sines: tl.tensor,
     q: tl.tensor, k: tl.tensor, eps: float, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -75,7 +75,9 @@ def rope(
     kv_heads = (qkv.shape[1] // (2 * half) - heads) // 2
     q, k = qkv.new_empty(rows, heads, 2 * half), qkv.new_empty(rows, kv_heads, 2 * half)
     warps = _warps(heads * half, **FORWARD)
-    _forward[(rows,)](qkv.contiguous(), q_gain, k_gain, cos, sin, q, k, eps, heads, kv_heads, half, num_warps=warps)
+    _rope_forward[(rows,)](
+        qkv.contiguous(), q_gain, k_gain, cos, sin, q, k, eps, heads, kv_heads, half, num_warps=warps
+    )
     return q, k
 
 
@@ -104,7 +106,7 @@ def _largest(first: tl.tensor, second: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _backward(
+def _rope_backward(
     qkv: tl.tensor, grad_q: tl.tensor, grad_k: tl.tensor, grad_v: tl.tensor, q_gain: tl.tensor, k_gain: tl.tensor,
     cosines: tl.tensor, sines: tl.tensor, out: tl.tensor, scales: tl.tensor, partials: tl.tensor,
     rows: int, eps: float, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr,
@@ -154,7 +156,7 @@ def rope_backward(
     result, values, scales = empty_rows(qkv, qkv.shape[1], fp8)
     programs = rows if q_gain is None else min(PROGRAMS, rows)
     partials = None if q_gain is None else cos.new_empty(programs, 2, 2 * half, dtype=torch.float32)
-    _backward[(programs,)](
+    _rope_backward[(programs,)](
         qkv.contiguous(), *(grad.contiguous() for grad in grads), q_gain, k_gain, cos, sin, values, scales, partials,
         rows, eps, heads, kv_heads, half, num_warps=_warps(heads * half, **BACKWARD),
     )  # fmt: skip

@@ -11,7 +11,7 @@ BACKWARD = {"elements": 4096, "per_thread": 16}
 
 
 @triton.jit
-def _forward(
+def _swiglu_forward(
     gate_up: tl.tensor, out: tl.tensor, scales: tl.tensor, rows: int,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -26,12 +26,12 @@ def swiglu(gate_up: Tensor, fp8: bool) -> Tensor:
     rows, width = len(gate_up), gate_up.shape[1] // 2
     result, values, scales = empty_rows(gate_up, width, fp8)
     tile = row_tile(width, **FORWARD)
-    _forward[(triton.cdiv(rows, tile["ROWS"]),)](gate_up.contiguous(), values, scales, rows, width, **tile)
+    _swiglu_forward[(triton.cdiv(rows, tile["ROWS"]),)](gate_up.contiguous(), values, scales, rows, width, **tile)
     return result
 
 
 @triton.jit
-def _backward(
+def _swiglu_backward(
     grad: tl.tensor, gate_up: tl.tensor, out: tl.tensor, scales: tl.tensor, rows: int,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -55,5 +55,5 @@ def swiglu_backward(grad: Tensor, gate_up: Tensor, fp8: bool) -> Tensor:
     result, values, scales = empty_rows(gate_up, 2 * width, fp8)
     tile = row_tile(width, **BACKWARD)
     grid = (triton.cdiv(rows, tile["ROWS"]),)
-    _backward[grid](grad.contiguous(), gate_up.contiguous(), values, scales, rows, width, **tile)
+    _swiglu_backward[grid](grad.contiguous(), gate_up.contiguous(), values, scales, rows, width, **tile)
     return result

@@ -19,7 +19,7 @@ def vocabulary_weight(name: str, vocabulary: int, width: int, parts: Parts, std:
     own = Box.all_of(f"{name}.weight", (vocabulary, width)).with_rows(
         rows * parts.tp.index, rows * (parts.tp.index + 1)
     )
-    return Weight([own], split=True, std=std, rows=rows)
+    return Weight([own], sliced=True, std=std, rows=rows)
 
 
 def own_words(weight: Weight, tokens: Tensor) -> tuple[Tensor, Tensor]:

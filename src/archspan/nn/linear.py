@@ -30,13 +30,13 @@ class Linear(nn.Module):
         super().__init__()
         self.role, self.tp, self.matmul = role, parts.tp, parts.matmul
         boxes = [self._own(Box.all_of(f"{name}.weight", (width, inputs))) for name, width in outputs.items()]
-        self.weight = Weight(boxes, split=True, std=std)
+        self.weight = Weight(boxes, sliced=True, std=std)
         self.weight.projection, self.weight.fp8 = True, self.matmul.fp8
         self.bias = None
         if bias:
             biases = [Box.all_of(f"{name}.bias", (width,)) for name, width in outputs.items()]
-            split = role == "column"
-            self.bias = Weight([self._own(box) if split else box for box in biases], split=split)
+            sliced = role == "column"
+            self.bias = Weight([self._own(box) if sliced else box for box in biases], sliced=sliced)
         self.adapter = None
         if lora := parts.lora:
             chosen = [lora.targets is None or name.rpartition(".")[2] in lora.targets for name in outputs]
@@ -78,8 +78,8 @@ class Adapter(nn.Module):
         adapted = [(box.name.removesuffix(".weight"), box) for box, keep in zip(boxes, chosen, strict=True) if keep]
         down = [Box(f"{name}.lora_A.weight", (rank, box.whole[1]), range(rank), box.columns) for name, box in adapted]
         up = [Box(f"{name}.lora_B.weight", (box.whole[0], rank), box.rows, range(rank)) for name, box in adapted]
-        self.down = Weight(down, split=role == "row", std=(3 * boxes[0].whole[1]) ** -0.5)  # the spread of PEFT's
-        self.up = Weight(up, split=role == "column")
+        self.down = Weight(down, sliced=role == "row", std=(3 * boxes[0].whole[1]) ** -0.5)  # the spread of PEFT's
+        self.up = Weight(up, sliced=role == "column")
         self.down.projection = self.up.projection = True
 
     def forward(self, x: Tensor, y: Tensor) -> Tensor:

@@ -1,6 +1,8 @@
 """The three products of a linear layer, in one precision. A `Linear` and the head take one of these as a part."""
 
 from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -56,27 +58,39 @@ class Fp8Matmul(Matmul):
         total, written = weight.gradient()
         grad_bits, x_bits, scale = transpose_pair(grad, x)
         product = torch.empty_like(total) if written else total
-        scaled_matmul(grad_bits, x_bits, scale, weight.copies["one"], out=product)
+        scaled_matmul(grad_bits, x_bits, scale, _one(scale.device), out=product)
         if written:
             total += product
 
     def _cast(self, weight: Weight, transposed: bool) -> tuple[Tensor, Tensor]:
         """The weight's bits, and its scale repeated for each of their rows."""
-        kept = weight.copies
-        if not kept:
-            scale = weight.scale
-            if scale is None:
-                scale = scale_for(torch.linalg.vector_norm(weight.data, torch.inf))
-            kept.update(scale=scale, scales=scale.repeat(max(weight.shape)), one=torch.ones_like(scale))
-            if weight.scale is not None:
-                kept["bits"] = (
-                    weight.data,
-                    cast_weight(weight.data, kept["one"], False, True)[1] if self.copies == 2 else None,
-                )
-            else:
-                kept["bits"] = cast_weight(weight.data, scale, True, self.copies == 2) if self.copies else (None, None)
-        upright, bits = kept["bits"][0], kept["bits"][transposed]
+        kept = weight.derived = weight.derived or self._keep(weight)
+        bits = kept.transposed if transposed else kept.upright
         if bits is None:
-            source, divisor = (weight.data, kept["scale"]) if upright is None else (upright, kept["one"])
-            bits = cast_weight(source, divisor, not transposed, transposed)[transposed]
-        return bits, kept["scales"][: len(bits)]
+            source, scale = (weight.data, kept.scale) if kept.upright is None else (kept.upright, _one(weight.device))
+            bits = cast_weight(source, scale, not transposed, transposed)[transposed]
+        return bits, kept.scales[: weight.shape[transposed]]  # type: ignore[return-value]
+
+    def _keep(self, weight: Weight) -> "_Kept":
+        upright, transposed, scale = None, None, weight.scale
+        if scale is not None:  # it is frozen, and stored in FP8
+            upright = weight.data
+            if self.copies == 2:
+                transposed = cast_weight(upright, _one(weight.device), False, True)[1]
+        else:
+            scale = scale_for(torch.linalg.vector_norm(weight.data, torch.inf))
+            if self.copies:
+                upright, transposed = cast_weight(weight.data, scale, True, self.copies == 2)
+        return _Kept(upright, transposed, scale, scale.repeat(max(weight.shape)))
+
+
+class _Kept(NamedTuple):
+    upright: Tensor | None
+    transposed: Tensor | None
+    scale: Tensor
+    scales: Tensor
+
+
+@cache
+def _one(device: torch.device) -> Tensor:
+    return torch.ones((), device=device)

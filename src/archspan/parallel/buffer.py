@@ -58,8 +58,7 @@ class Buffer:
         device: torch.device,
     ) -> None:
         """Layers compute in `dtype`. `state` is that of master weights and gradients, and `None` if they are frozen."""
-        self.weights, self.holders, self.learns = weights, holders, state is not None
-        self.releases = release and holders.shards.size > 1
+        self.weights, self.holders, self.learns, self.releases = weights, holders, state is not None, release
         self._starts, size = _arrange(weights, holders.shards.size)
         self._own = slice(size * holders.shards.index, size * (holders.shards.index + 1))
         self.pieces = list(self._cut())
@@ -100,7 +99,7 @@ class Buffer:
         """The shards have new values."""
         self._current = False
         for weight in self.weights:
-            weight.copies.clear()
+            weight.derived = None
 
     def gather(self) -> None:
         """Starts to make the weights whole."""

@@ -16,6 +16,12 @@ class Mesh:
     vp: int = 1
     first: int = 0
     shards: int | None = None  # how many of the dp x cp ranks share one copy of the state; by default all
+    full: bool = False  # weights and gradients are sharded too
+
+    @property
+    def releases(self) -> bool:
+        """Whether whole weights and gradients last for one block's pass rather than for the step."""
+        return self.full and (self.shards or self.dp * self.cp) > 1
 
     @property
     def grid(self) -> np.ndarray:
@@ -39,9 +45,9 @@ class Mesh:
     def shard_groups(self) -> list[list[int]]:
         return _along(self._copies(), 2)
 
-    def copy_groups(self, split: bool) -> list[list[int]]:
-        """Ranks that hold the same shard of a weight which is, or is not, split over tp."""
-        return _along(self._copies(), 1) if split else _along(self._copies(), 1, 3)
+    def copy_groups(self, sliced: bool) -> list[list[int]]:
+        """Ranks that hold the same shard of a weight which is, or is not, sliced over tp."""
+        return _along(self._copies(), 1) if sliced else _along(self._copies(), 1, 3)
 
     def tie_groups(self, lanes: list[int]) -> list[list[int]]:
         """Ranks that hold the same shard of a weight which several lanes use."""

@@ -21,6 +21,7 @@ class Node:
     blocks: int
     cost: float  # of a forward pass on one rank, in any unit
     learns: bool  # it, or something before it, needs gradients
+    releases: bool = False  # whole weights and gradients last for one block's pass rather than for the step
 
 
 @dataclass(frozen=True)

@@ -44,18 +44,16 @@ class Transfer(NamedTuple):
         return f"transfer of {what}{self.edge.name}, {ends}, micro-batch {self.micro}"
 
 
-def schedule(graph: Graph, micros: int, training: bool, release: bool) -> list[Action | Transfer]:
-    """With `release`, whole weights and gradients last for one block's pass rather than for the step."""
+def schedule(graph: Graph, micros: int, training: bool) -> list[Action | Transfer]:
     passes = order_passes(graph, micros, training)
-    actions: list[Action | Transfer] = []
-    if not release:
-        actions += [
-            Action("gather", stage, block, 0) for stage, node in enumerate(graph.nodes) for block in range(node.blocks)
-        ]
+    kept = [(stage, node) for stage, node in enumerate(graph.nodes) if not node.releases]
+    actions: list[Action | Transfer] = [
+        Action("gather", stage, block, 0) for stage, node in kept for block in range(node.blocks)
+    ]
     unsettled: dict[int, Action] = {}  # by stage: a reduction that has the next block's computation to hide behind
     following = _following(graph, passes)
     for step in passes:
-        actions += _blocks(graph, step, following.get(step), release, step.micro == micros - 1, unsettled)
+        actions += _blocks(graph, step, following.get(step), step.micro == micros - 1, unsettled)
         for edge in graph.edges:
             if step.stage == (edge.target if step.backward else edge.source) and (edge.learns or not step.backward):
                 actions.append(Transfer(edge, step.micro, step.backward))
@@ -85,9 +83,9 @@ def _following(graph: Graph, passes: list[Pass]) -> dict[Pass, Pass]:
 
 
 def _blocks(
-    graph: Graph, step: Pass, following: Pass | None, release: bool, last: bool, unsettled: dict[int, Action]
+    graph: Graph, step: Pass, following: Pass | None, last: bool, unsettled: dict[int, Action]
 ) -> Iterator[Action]:
-    visits = _visits(graph, step)
+    visits, release = _visits(graph, step), graph.nodes[step.stage].releases
     upcoming = [*visits[1:], _visits(graph, following)[0] if following else None]
     if release:
         yield Action("gather", *visits[0])

@@ -18,25 +18,25 @@ class Weight(nn.Parameter):
 
     boxes: tuple[Box, ...]
     local_shape: tuple[int, ...]
-    split: bool  # over the tensor-parallel ranks; otherwise each has all of it, and a part of its gradient
-    mean: float  # of its random initial values
-    std: float
+    sliced: bool  # over the tensor-parallel ranks; otherwise each has all of it, and a part of its gradient
+    initial_mean: float
+    initial_std: float
     projection: bool  # a layer's matrix, as opposed to an embedding, a norm or a bias
     fp8: bool  # every use of it is an FP8 matmul, so if it is frozen it can be stored in FP8
     scale: Tensor | None  # of a weight that is stored in FP8
-    copies: dict[str, Any]  # forms derived from the current values, dropped when those change
+    derived: Any  # what a matmul made from the current values; dropped when those change
     written: bool  # since the gradient was last reduced
     find_gradient: Callable[[], Tensor]
 
     def __new__(
-        cls, boxes: Sequence[Box], *, split: bool = False, mean: float = 0.0, std: float = 0.0, rows: int | None = None
+        cls, boxes: Sequence[Box], *, sliced: bool = False, mean: float = 0.0, std: float = 0.0, rows: int | None = None
     ) -> "Weight":
         weight = Tensor._make_subclass(cls, torch.empty(0), True)
         rows = rows or sum(len(box.rows) for box in boxes)
         weight.local_shape = (rows, len(boxes[0].columns)) if len(boxes[0].whole) > 1 else (rows,)
-        weight.boxes, weight.split, weight.mean, weight.std = tuple(boxes), split, mean, std
+        weight.boxes, weight.sliced, weight.initial_mean, weight.initial_std = tuple(boxes), sliced, mean, std
         weight.projection = weight.fp8 = weight.written = False
-        weight.scale, weight.copies = None, {}
+        weight.scale = weight.derived = None
         return weight
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:
@@ -63,6 +63,6 @@ class Weight(nn.Parameter):
 
     def initial(self, box: Box, seed: int, device: torch.device) -> Tensor:
         """The random values that `box` starts with, on any layout."""
-        if not self.std:
-            return torch.full(box.shape, self.mean, device=device)
-        return box.noise(seed, 0).normal(*box.shape, device).mul_(self.std).add_(self.mean)
+        if not self.initial_std:
+            return torch.full(box.shape, self.initial_mean, device=device)
+        return box.noise(seed, 0).normal(*box.shape, device).mul_(self.initial_std).add_(self.initial_mean)

@@ -1,0 +1,56 @@
+"""Where a step's milliseconds go on the GPU.
+
+    python benchmarks/budget.py [CONFIG] [key=value ...]
+
+Runs `archspan train` for five steps, and profiles the fourth and the update before it.
+"""
+
+import re
+import sys
+import tempfile
+from collections import Counter
+
+import torch
+
+import archspan
+from archspan.config.load import parse_overrides
+from archspan.engine.optimizer import Optimizer
+
+PARTS = {
+    "attention": r"sdpa|flash|fmha|cudnn",
+    "matmuls": r"nvjet|gemm|cutlass|cublas",
+    "loss": r"_log_normalizer|_logit_gradient",
+    "optimizer and norm": r"_adamw|multi_tensor|lpnorm",
+    "casts and transposes": r"_divide|_cast_rows|_share_shifts",
+    "norms, RoPE and SwiGLU": r"^_(norm|rope|swiglu)_",
+    "additions": r"CUDAFunctor_add",
+    "other": r"",
+}
+
+
+def main():
+    profile, step = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]), Optimizer.step
+
+    def profiled(optimizer, lr, norm, update):
+        {3: profile.start, 4: profile.stop}.get(update, int)()
+        step(optimizer, lr, norm, update)
+
+    Optimizer.step = profiled
+    with tempfile.TemporaryDirectory() as out:
+        fixed = {"out": out, "ranks": 1, "train.steps": 5, "checkpoint.save": False}
+        archspan.train(sys.argv[1], parse_overrides(sys.argv[2:]) | fixed)
+    kernels = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    times, calls, parts = Counter(), Counter(event.name for event in kernels), Counter()
+    for event in kernels:
+        times[event.name] += event.device_time / 1000
+    for name, milliseconds in times.items():
+        parts[next(part for part, pattern in PARTS.items() if re.search(pattern, name))] += milliseconds
+    span = (max(event.time_range.end for event in kernels) - min(event.time_range.start for event in kernels)) / 1000
+    for name, milliseconds in times.most_common(28):
+        print(f"{milliseconds:8.1f} ms {calls[name]:5} x {name[:130]}")
+    for part, milliseconds in [*parts.most_common(), ("idle", span - parts.total()), ("step", span)]:
+        print(f"{milliseconds:8.1f} ms  {part}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,122 @@
+"""Training speed on one GPU, beside the fastest peer.
+
+    python benchmarks/speed.py CORPUS CASE... [--set key=value ...] [--out results.json] [--no-peer]
+
+CORPUS is a folder that `corpus.py` wrote. Each case runs `archspan train` and then its peer, as processes of their own,
+on the same samples. A step is 32,768 tokens, and a figure is the median of the steps after the first two.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from importlib import metadata
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+HERE = Path(__file__).parent
+COMMON = (
+    "ranks=1 train.steps=12 train.global_batch=8 optimizer.state=bf16 optimizer.warmup_steps=4 checkpoint.save=false"
+)
+WARM_UP = 2
+
+
+class Case(NamedTuple):
+    ours: str
+    peer: str | None = None  # settings on top of ours
+    target: float | None = None  # the ratio to the peer
+    shares: int = 1  # ranks of the job of which this is one
+
+
+FP8 = "train.precision=fp8"
+CASES = {
+    "8b-fp8": Case(f"qwen3-8b {FP8} optimizer.lr=3e-5", "train.micro_batch=1", 1.32),
+    "8b-bf16": Case("qwen3-8b optimizer.lr=3e-5", "train.micro_batch=1", 1.04),
+    "8b-one-of-16": Case(f"qwen3-8b {FP8} optimizer.state=fp32 train.global_batch=128", shares=16),
+    "8b-lora": Case(f"qwen3-8b {FP8} lora.rank=16", "train.precision=bf16 train.micro_batch=2", 1.67),
+    "8b-muon": Case(f"qwen3-8b {FP8} optimizer.lr=3e-5 optimizer.name=muon"),
+    "8b-80gb": Case(f"qwen3-8b {FP8} optimizer.lr=3e-5 train.micro_batch=1 train.recompute=selective"),
+    "0.6b": Case(f"qwen3-0.6b {FP8} train.micro_batch=8", "train.precision=bf16 train.micro_batch=8", 1.26),
+    "0.6b-muon": Case(f"qwen3-0.6b {FP8} train.micro_batch=8 optimizer.name=muon"),
+    "0.6b-packed": Case(f"qwen3-0.6b {FP8} data.seq_len=2048 train.global_batch=16 train.micro_batch=16 data.isolate_documents=true"),
+    "llama-8k": Case(f"llama3-8b {FP8} optimizer.lr=3e-5 train.global_batch=4", "", 1.2),
+}  # fmt: skip
+
+
+def measure(program, words, shares=1):
+    with tempfile.TemporaryDirectory() as out:
+        started, first, metrics = time.time(), None, Path(out, "metrics.jsonl")
+        process = subprocess.Popen([sys.executable, *program, *words, f"out={out}"], stdout=subprocess.DEVNULL)
+        while process.poll() is None:
+            if first is None and metrics.exists() and metrics.stat().st_size:
+                first = time.time() - started
+            time.sleep(0.1)
+        if process.returncode:
+            return None
+        lines = [json.loads(line) for line in metrics.read_text().splitlines()]
+    return {
+        "tokens_per_s": median(line["tokens_per_s"] for line in lines[WARM_UP:]) / shares,
+        "tflops": median(line.get("tflops_per_gpu", 0) for line in lines[WARM_UP:]),
+        "peak_memory_gib": lines[-1]["peak_memory_gib"],
+        "first_step_s": first,
+        "losses": [line["loss"] for line in lines],
+        "step_times": [line["step_time"] for line in lines],
+        "settings": words,
+    }
+
+
+def environment():
+    def output(*command):
+        return subprocess.run(command, capture_output=True, text=True, cwd=HERE).stdout.strip()
+
+    installed = {package.name: package.version for package in metadata.distributions()}
+    return {
+        "commit": os.environ.get("COMMIT") or output("git", "describe", "--always", "--dirty"),
+        "gpu": output("nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"),
+        **{name: installed.get(name) for name in ("torch", "triton", "transformers", "torchao", "peft")},
+    }
+
+
+def describe(result):
+    if result is None:
+        return "failed"
+    first, *_, last = result["losses"]
+    return (
+        f"{result['tokens_per_s']:,.0f} tokens/s, {result['peak_memory_gib']:.1f} GiB, "
+        f"first step after {result['first_step_s'] or 0:.0f} s, loss {first:.3f} to {last:.3f}"
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("corpus", type=Path)
+    parser.add_argument("cases", nargs="+", choices=CASES)
+    parser.add_argument("--set", nargs="+", default=[], help="settings on top of each case's")
+    parser.add_argument("--out", type=Path)
+    parser.add_argument("--no-peer", action="store_true")
+    arguments = parser.parse_args()
+    results = {"environment": environment()}
+    print(results["environment"])
+    for name in arguments.cases:
+        case = CASES[name]
+        recipe, *own = case.ours.split()
+        words = [recipe, *COMMON.split(), f"data.path={arguments.corpus / 'train'}", *own, *arguments.set]
+        program = ["-m", "archspan", "train"] if case.shares == 1 else [HERE / "one_share.py", str(case.shares)]
+        ours = results[name] = measure(program, words, case.shares)
+        print(f"{name}: {describe(ours)}", flush=True)
+        if case.peer is not None and not arguments.no_peer:
+            peer = results[f"{name} peer"] = measure([HERE / "peer.py"], [*words, *case.peer.split()])
+            ratio = (
+                f"; {ours['tokens_per_s'] / peer['tokens_per_s']:.3f}x, target {case.target}x" if ours and peer else ""
+            )
+            print(f"{name} peer: {describe(peer)}{ratio}", flush=True)
+        if arguments.out:
+            arguments.out.write_text(json.dumps(results, indent=2))
+
+
+if __name__ == "__main__":
+    main()

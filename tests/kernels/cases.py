@@ -1,0 +1,58 @@
+"""Calls of every kernel, on shapes that no tile divides."""
+
+import torch
+
+from archspan.kernels import adamw, fp8, loss, norm, rope, swiglu
+from archspan.kernels.noise import Noise
+
+
+def calls(dtype, in_fp8, device):
+    """Yields a name, a kernel and its arguments."""
+    generator = torch.Generator().manual_seed(0)
+
+    def normal(*shape, dtype=dtype, spread=False):
+        values = torch.randn(*shape, generator=generator)
+        if spread:  # rows of very different sizes
+            values *= torch.exp2(torch.randint(-6, 6, (shape[0], 1), generator=generator))
+        return values.to(device, dtype)
+
+    for rows, width in ((37, 72), (5, 5000)):
+        x, other, gain = normal(rows, width, spread=True), normal(rows, width), normal(width)
+        yield f"norm {width}", norm.rms_norm, (x, None, gain, 1e-5, in_fp8)
+        yield f"add and norm {width}", norm.rms_norm, (x, other, gain, 1e-5, in_fp8)
+        yield f"norm back {width}", norm.rms_norm_backward, (other, None, x, gain, 1e-5, False)
+        yield f"add and norm back {width}", norm.rms_norm_backward, (other, normal(rows, width), x, gain, 1e-5, in_fp8)
+        gate_up = normal(rows, 2 * width)
+        yield f"swiglu {width}", swiglu.swiglu, (gate_up, in_fp8)
+        yield f"swiglu back {width}", swiglu.swiglu_backward, (x, gate_up, in_fp8)
+
+        normalizer, weights = torch.logsumexp(other.float(), 1), normal(rows, dtype=torch.float32)
+        targets = torch.randint(-1, width - 9, (rows,), generator=generator).to(device)
+        yield f"normalizer {width}", loss.log_normalizer, (other * 5, width - 9)
+        yield (
+            f"logits back {width}",
+            loss.logit_gradient,
+            (other, width - 9, normalizer, targets, weights, -weights, in_fp8),
+        )
+
+    for heads, kv_heads, head_dim, gains in ((9, 3, 24, True), (4, 1, 128, True), (6, 2, 16, False)):
+        qkv, angles = normal(7, (heads + 2 * kv_heads) * head_dim), normal(7, head_dim // 2, dtype=torch.float32)
+        how = (*((normal(head_dim), normal(head_dim)) if gains else (None, None)), angles.cos(), angles.sin())
+        grads = tuple(normal(7, count, head_dim) for count in (heads, kv_heads, kv_heads))
+        yield f"rope {heads}", rope.rope, (qkv, *how, heads, 1e-6)
+        yield f"rope back {heads}", rope.rope_backward, (qkv, grads, *how, 1e-6, in_fp8)
+
+    step = adamw.AdamStep(clip=0.5, keep=0.99, size=0.01, correction=3.0, beta1=0.9, beta2=0.95, eps=1e-8)
+    for shape, copy in (((7, 600), None), ((33, 1), torch.empty(33, 1, dtype=torch.bfloat16, device=device))):
+        state = normal(*shape), normal(*shape), normal(*shape), normal(*shape).abs()
+        yield f"adamw {shape}", adamw.adamw, (*state, copy, step, Noise.of("key", 2**31 - 3, 17))
+
+    if in_fp8:
+        a, b = normal(208, 144, spread=True), normal(208, 48, spread=True)
+        yield "cast", fp8.cast_rows, (a,)
+        scale = fp8.scale_for(a.abs().max())
+        for upright, transposed in ((True, True), (True, False), (False, True)):
+            yield f"weight {upright} {transposed}", fp8.cast_weight, (a, scale, upright, transposed)
+        a, b = (fp8.stored(x.float(), dtype, fp8=True) for x in (a, b))
+        yield "transposes", fp8.transpose_pair, (a, b)
+        yield "transposes in E5M2", fp8.transpose_pair, (fp8.Fp8(a.bits.float().to(fp8.E5M2), a.scale), b)

@@ -1,0 +1,52 @@
+"""Each Triton kernel against its definition: on a GPU if there is one, and else in Triton's interpreter."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from archspan.kernels.dispatch import twin
+from archspan.kernels.fp8 import Fp8
+from tests.kernels.cases import calls
+from tests.small import GPU, distance
+
+pytest.importorskip("triton")
+
+# A few values round the other way on a GPU. The interpreter truncates to bf16, and has its own cast to FP8.
+TOLERANCES = {4: 1e-5, 2: 1e-3 if GPU else 8e-3, 1: 1e-2 if GPU else 0.15}
+MODES = {"fp32": (torch.float32, False), "bf16": (torch.bfloat16, False), "fp8": (torch.bfloat16, True)}
+
+
+def outcome(function, arguments):
+    """What it returns or, if that is nothing, what it left in its arguments."""
+    arguments = tree_map_only(torch.Tensor, lambda x: x if isinstance(x, Fp8) else x.clone(), arguments)
+    result = function(*arguments)
+    return [x for x in tree_leaves(arguments if result is None else result) if isinstance(x, torch.Tensor)]
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_twins_agree_with_their_definitions(mode):
+    for name, kernel, arguments in calls(*MODES[mode], "cuda" if GPU else "cpu"):
+        definition = kernel.__wrapped__
+        for actual, expected in zip(outcome(twin(definition), arguments), outcome(definition, arguments), strict=True):
+            assert (type(actual), actual.dtype) == (type(expected), expected.dtype), name
+            size = expected.element_size()
+            if isinstance(expected, Fp8):
+                assert actual.scale.equal(expected.scale), name
+                actual, expected, size = actual.bits, expected.bits, 1
+            assert distance(actual.float(), expected.float()) <= TOLERANCES[size], name
+
+
+@pytest.mark.parametrize("capability", [80, 100, 103], ids=["A100", "B200", "B300"])
+def test_kernels_compile_for_other_gpus(capability):
+    env = os.environ | {"TRITON_INTERPRET": "0"}
+    command = [sys.executable, "-m", "tests.kernels.compile_for", str(capability)]
+    result = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert {"_norm_backward", "_rope_backward", "_swiglu_backward", "_adamw", "_logit_gradient"} <= set(
+        result.stdout.split()
+    )
+    assert ("_divide" in result.stdout) == (capability > 80)

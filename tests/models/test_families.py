@@ -1,0 +1,100 @@
+"""Each family computes what transformers computes."""
+
+import pytest
+import torch
+
+import archspan
+from archspan.checkpoint.model import open_model
+from archspan.config.load import load_settings
+from archspan.config.schema import ModelSettings
+from archspan.data.tokenizer import load_tokenizer
+from archspan.engine.decoding import Decoding
+from archspan.jobs.inputs import open_inputs
+from archspan.jobs.rendezvous import choose_device
+from archspan.nn.context import CachedContext
+from archspan.parallel.world import World
+from tests.reference import loss_and_gradients, open_engine, random_samples, reference_loss, save_reference
+from tests.small import column, distance, run_settings, stored, worst
+
+SIZES = {
+    "vocab_size": 257,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 128,
+    "initializer_range": 0.1,
+    "bos_token_id": None,
+    "eos_token_id": 256,
+}
+LONGER = {"factor": 4.0, "original_max_position_embeddings": 32, "rope_theta": 500.0}
+WINDOWS = {"use_sliding_window": True, "sliding_window": 11, "max_window_layers": 1}
+MODELS = {
+    "qwen3-tied": {"model_type": "qwen3", "head_dim": 32, "tie_word_embeddings": True, "rope_theta": 1e6},
+    "qwen3-bias-window": {"model_type": "qwen3", "head_dim": 16, "attention_bias": True, "rms_norm_eps": 0.01, **WINDOWS},
+    "qwen2-yarn": {"model_type": "qwen2", "rope_parameters": {"rope_type": "yarn", **LONGER}},
+    "qwen2-tied-window": {"model_type": "qwen2", "tie_word_embeddings": True, **WINDOWS},
+    "llama3": {"model_type": "llama", "rope_parameters": {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **LONGER}},
+    "llama-yarn-tied": {"model_type": "llama", "tie_word_embeddings": True, "rope_parameters": {"rope_type": "yarn", "beta_fast": 8.0, **LONGER}},
+    "llama-bias-padding": {"model_type": "llama", "attention_bias": True, "mlp_bias": True, "pad_token_id": 32, "rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}},
+    "mistral-window": {"model_type": "mistral", "sliding_window": 11},
+    "mistral-tied": {"model_type": "mistral", "sliding_window": None, "tie_word_embeddings": True},
+}  # fmt: skip
+
+
+@pytest.fixture(params=MODELS)
+def reference(request, tmp_path):
+    return save_reference(tmp_path / "model", SIZES | MODELS[request.param], max_shard_size="100kB")
+
+
+def test_logits_agree_in_one_pass_and_through_the_cache(reference, tmp_path):
+    model, tokens = open_model(ModelSettings(path=str(tmp_path / "model")), 0), list(range(0, 250, 5))
+    decoding = Decoding(model.decoder, model.weights(), torch.float32, World(choose_device(0)))
+    expected, context = reference(torch.tensor([tokens])).logits[0], CachedContext(50)
+    assert distance(decoding.logits(tokens, CachedContext(50), last=50), expected) < 1e-4
+    parts = [decoding.logits(part, context, last=len(part)) for part in (tokens[:20], tokens[20:21], tokens[21:])]
+    assert distance(torch.cat(parts), expected) < 1e-4
+
+
+@pytest.mark.parametrize("lengths", [[(64,)] * 3, [(20, 1, 30), (64,), (7,)]], ids=["whole", "packed"])
+def test_loss_and_gradients_agree(reference, lengths, tmp_path):
+    samples, engine = random_samples(lengths), open_engine({"model.path": tmp_path / "model", "train.micro_batch": 2})
+    loss, gradients = loss_and_gradients(engine, samples)
+    expected = reference_loss(reference, samples)
+    expected.backward()
+    assert distance(loss, expected) < 1e-5
+    assert worst(gradients, {name: weight.grad for name, weight in reference.named_parameters()}) < 1e-4
+
+
+def test_ten_steps_agree_with_adamw(reference, documents, tmp_path):
+    run = run_settings(
+        tmp_path / "run", documents, {}, model__path=tmp_path / "model", train__steps=10, train__global_batch=3
+    )
+    archspan.train(None, run | {"optimizer.schedule": "linear", "optimizer.min_lr": 0.0, "optimizer.weight_decay": 0.5})
+
+    groups = [[weight for weight in reference.parameters() if weight.ndim == ndim] for ndim in (1, 2)]
+    optimizer = torch.optim.AdamW(
+        [{"params": groups[0], "weight_decay": 0}, {"params": groups[1]}], betas=(0.9, 0.95), weight_decay=0.5
+    )
+    stream, losses, norms = open_inputs(load_settings(None, run | {"out": None})).data.stream(), [], []
+    for step in range(1, 11):
+        losses.append(reference_loss(reference, [stream[number] for number in range(3 * step - 3, 3 * step)]))
+        losses[-1].backward()
+        norms.append(torch.nn.utils.clip_grad_norm_(reference.parameters(), 1.0))
+        for group in optimizer.param_groups:
+            group["lr"] = 1e-3 * min(step / 2, (10 - step) / 8)
+        optimizer.step()
+        optimizer.zero_grad()
+    assert min(norms) > 1, "clipping should be part of this test"
+    assert column(tmp_path / "run", "loss") == pytest.approx([loss.item() for loss in losses], rel=1e-5)
+    assert column(tmp_path / "run", "grad_norm") == pytest.approx([norm.item() for norm in norms], rel=1e-4)
+    assert worst(stored(tmp_path / "run"), dict(reference.named_parameters())) < 1e-4
+
+
+def test_greedy_text_agrees(reference, tmp_path):
+    tokenizer, prompt = load_tokenizer("bytes"), "Once upon a time"
+    tokens = reference.generate(**tokenizer(prompt, return_tensors="pt"), max_new_tokens=30, do_sample=False)[0]
+    settings = {"model.path": tmp_path / "model", "model.tokenizer": "bytes", "train.precision": "fp32"}
+    (text,) = archspan.generate(None, settings | {"generate.prompt": prompt, "generate.max_tokens": 30})
+    assert prompt + text == tokenizer.decode(tokens, skip_special_tokens=True)
