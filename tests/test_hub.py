@@ -43,6 +43,7 @@ class Handler(BaseHTTPRequestHandler):
         if failure == "hang up":
             return
         status, code = failure if isinstance(failure, tuple) else (failure, "")
+        body = body if status == 200 else b'{"error": "as planned"}'
         time.sleep(server.delay)
         self.send_response(status)
         headers = {"Content-Length": len(body), "ETag": blob(body.decode()), "X-Repo-Commit": commit}
