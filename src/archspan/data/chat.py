@@ -110,7 +110,7 @@ class ChatSource:
         if self.data.overlong == "drop":
             log.warning("Dropped %s, which have more than %d tokens.", share, seq_len)
             return np.setdiff1d(every, long)
-        idle = [conversation for conversation in long if not (self._stored(conversation)[1:] >= 0).any()]
+        idle = [conversation for conversation in long.tolist() if not (self._stored(conversation)[1:] >= 0).any()]
         note = f", and dropped the {len(idle):,} of them that had no answer left" if idle else ""
         log.warning("Truncated %s to %d tokens%s.", share, seq_len, note)
         return np.setdiff1d(every, np.array(idle, int))
