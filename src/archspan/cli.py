@@ -11,7 +11,7 @@ import typer
 import archspan
 from archspan.config.launcher import launched_rank
 from archspan.config.load import Config, Overrides, find_config, parse_overrides
-from archspan.errors import ArchspanError
+from archspan.errors import ArchspanError, SharedInputError
 from archspan.recipes import recipe_files
 
 app = typer.Typer(
@@ -74,12 +74,20 @@ def _call(verb: Callable[[Config, Overrides], object], words: list[str] | None) 
 
 
 def main() -> None:
+    if launched_rank():  # or each rank prints C++ stacks about its lost connection, ahead of the cause
+        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     try:
         app(prog_name="archspan")
     except ArchspanError as error:
-        rank = launched_rank()
-        if rank is None or rank.number == 0:
-            print(f"archspan: {error}", file=sys.stderr)
-        else:
-            time.sleep(2)  # rank 0 has the same message, and a launcher ends it once any rank exits
+        _show(error)
         sys.exit(error.status)
+
+
+def _show(error: ArchspanError) -> None:
+    rank = launched_rank()
+    if rank is None or rank.number == 0:
+        print(f"archspan: {error}", file=sys.stderr)
+        return
+    time.sleep(2)  # rank 0 most likely has the same message, and a launcher ends it once any rank exits
+    if rank.local == 0 and not isinstance(error, SharedInputError):  # a file may be missing on this node alone
+        print(f"archspan: rank {rank.number}: {error}", file=sys.stderr)

@@ -15,3 +15,7 @@ class InputError(ArchspanError):
     """Bad settings or input. The message names the key, or the file and line, and the cure."""
 
     status = 2
+
+
+class SharedInputError(InputError):
+    """Every rank of a job raises this one, so one of them showing it is enough."""

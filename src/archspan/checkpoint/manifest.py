@@ -1,10 +1,9 @@
 """The format of a checkpoint: safetensors files of boxes, and the manifest that commits them."""
 
-import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import xxhash
 from pydantic import BaseModel
@@ -69,6 +68,10 @@ class Manifest(BaseModel):
     checksums: dict[str, str]  # of every other file
     tensors: dict[Kind, dict[str, StoredTensor]]
 
+    def as_bytes(self) -> bytes:
+        content = self.model_dump(mode="json")
+        return json.dumps(content | {"checksum": _checksum_of_json(content)}).encode()
+
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -77,13 +80,18 @@ class Checkpoint:
 
     @classmethod
     def open(cls, folder: Path) -> "Checkpoint":
+        """Verifies the manifest and the small files. `verify` does the tensors."""
         try:
             content = json.loads((folder / MANIFEST).read_bytes())
             if (version := content["format_version"]) > FORMAT_VERSION:
                 raise InputError(f"{folder} has format version {version}, which needs a newer archspan.")
-            return cls(folder, Manifest.model_validate(content))
+            if content.pop("checksum") != _checksum_of_json(content):
+                raise ValueError("it does not match its checksum")
+            checkpoint = cls(folder, Manifest.model_validate(content))
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise Damaged(f"{folder / MANIFEST} is missing or damaged ({str(error).splitlines()[0]}).") from None
+        checkpoint._compare([name for name in content["checksums"] if not name.endswith(".safetensors")], Group())
+        return checkpoint
 
     @property
     def run(self) -> RunState:
@@ -99,7 +107,10 @@ class Checkpoint:
 
     def verify(self, hosts: Group, moments: bool = True) -> None:
         """The ranks share the files out. All of them raise if one finds damage."""
-        names = [name for name in self.manifest.checksums if moments or not name.startswith(("mean-", "square-"))]
+        kinds = get_args(Kind) if moments else ("weights",)
+        self._compare([name for name in self.manifest.checksums if name.partition("-")[0] in kinds], hosts)
+
+    def _compare(self, names: list[str], hosts: Group) -> None:
         own = {self.folder / name: self.manifest.checksums[name] for name in names[hosts.index :: hosts.size]}
         bad = [path for path, written in own.items() if not path.is_file() or checksum(path) != written]
         if bad := [path for paths in hosts.share(bad) for path in paths]:
@@ -112,5 +123,12 @@ def key_of(box: Box) -> str:
 
 
 def checksum(path: Path) -> str:
+    digest = xxhash.xxh3_64()
     with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
+        while block := file.read(2**20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def _checksum_of_json(content: dict[str, Any]) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(content).encode())

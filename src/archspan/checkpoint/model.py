@@ -9,7 +9,7 @@ from pathlib import Path
 import xxhash
 
 from archspan.checkpoint.manifest import MANIFEST, Checkpoint, Origin
-from archspan.checkpoint.store import STORES
+from archspan.checkpoint.store import STORES, run_record
 from archspan.checkpoint.tensors import Merged, Random, Tensors, weight_files, whole_tensors
 from archspan.config.schema import LoraSettings, ModelSettings
 from archspan.errors import InputError
@@ -34,7 +34,10 @@ class StoredModel:
 
     @cached_property
     def random(self) -> Random:
-        return Random((w for block in self.decoder.blocks(Parts()) for w in block.weights()), self.origin.seed or 0)
+        return self._drawn(self.origin)
+
+    def _drawn(self, origin: Origin) -> Random:
+        return Random((w for block in self.decoder.blocks(Parts()) for w in block.weights()), origin.seed or 0)
 
     def weights(self, hosts: Group | None = None) -> Tensors:
         """With `hosts`, which must all call this, the files of a checkpoint are verified."""
@@ -44,7 +47,7 @@ class StoredModel:
 
     def _open(self, origin: Origin, hosts: Group | None) -> Tensors:
         if origin.path is None:
-            return Random((w for block in self.decoder.blocks(Parts()) for w in block.weights()), origin.seed or 0)
+            return self._drawn(origin)
         if Path(origin.path).is_absolute() and origin_of(origin.path).fingerprint != origin.fingerprint:
             raise InputError(f"model.path: the weights in {origin.path} are no longer those that the run began with.")
         if (checkpoint := find_checkpoint(origin.path, "model.path")) is None:
@@ -65,10 +68,8 @@ def open_model(settings: ModelSettings, seed: int) -> StoredModel:
     elif path is not None:
         checkpoint = find_checkpoint(path, "model.path")
         folder = checkpoint.folder if checkpoint else _folder(path, settings.revision)
-        fields, tokenizer = (
-            read_fields(folder / "config.json"),
-            (checkpoint and checkpoint.run.tokenizer) or str(folder),
-        )
+        fields = read_fields(folder / "config.json")
+        tokenizer = (checkpoint and checkpoint.run.tokenizer) or str(folder)
     if path is None and settings.init == "pretrained":
         raise InputError('model.init = "pretrained" needs weights, but model.path names no hub model or folder.')
     if path is None or settings.init == "random":
@@ -90,9 +91,9 @@ def find_checkpoint(name: str, key: str) -> Checkpoint | None:
     path = Path(name).expanduser().absolute()
     if (path / MANIFEST).is_file() or (path.parent.name == "checkpoints" and any(path.glob("weights-*.safetensors"))):
         return Checkpoint.open(path)
-    if not (path / "run.json").is_file():
+    if not (record := run_record(path)):
         return None
-    store = STORES.find(json.loads((path / "run.json").read_bytes())["store"], "checkpoint.store")(path)
+    store = STORES.find(record["store"], "checkpoint.store")(path)
     if not (steps := store.steps()):
         raise InputError(f"{key}: the run in {path} has no checkpoint yet.")
     return Checkpoint.open(store.fetch(steps[-1]))

@@ -100,7 +100,7 @@ class Saver:
         for name, content in self._files.items():
             _write_bytes(folder / name, content)
             manifest.checksums[name] = checksum(folder / name)
-        _write_bytes(folder / MANIFEST, manifest.model_dump_json().encode())
+        _write_bytes(folder / MANIFEST, manifest.as_bytes())
         self._store.commit(run.progress.step)
 
     def _delete_old(self) -> None:

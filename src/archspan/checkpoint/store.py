@@ -1,9 +1,11 @@
 """Where a run's checkpoints live. One appears, and disappears, in a single rename."""
 
+import json
 import os
 import re
 import shutil
 from pathlib import Path
+from typing import Any
 
 from archspan.registry import Registry
 
@@ -56,6 +58,15 @@ class FolderStore:
 
     def _folder(self, step: int) -> Path:
         return self.out / "checkpoints" / f"step-{step}"
+
+
+def run_record(out: Path) -> dict[str, Any]:
+    """What run.json holds, which names the run's store. Empty where there is none, or it is another program's."""
+    try:
+        record = json.loads((out / "run.json").read_bytes())
+        return record if "archspan" in record["versions"] else {}
+    except (OSError, ValueError, KeyError, TypeError):
+        return {}
 
 
 def flush(path: Path) -> None:

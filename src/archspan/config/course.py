@@ -16,12 +16,13 @@ class Course:
     settings: Settings
     epoch: int | None  # samples in one pass over the data
     first_sample: int = 0  # epochs count from a fork
+    first_token: int = 0  # the samples before a fork may have had another length
 
     @property
     def last_sample(self) -> int | None:
         train = self.settings.train
         if train.tokens is not None:
-            return math.ceil(train.tokens / self.settings.data.seq_len)
+            return self.first_sample + math.ceil((train.tokens - self.first_token) / self.settings.data.seq_len)
         if train.epochs is None:
             return None
         if self.epoch is None:
@@ -34,6 +35,9 @@ class Course:
         train, last = self.settings.train, self.last_sample
         return max(0, (train.steps or 0) - step if last is None else math.ceil((last - samples) / train.global_batch))
 
+    def last_step(self, step: int, samples: int) -> int:
+        return step + self.steps_left(step, samples)
+
     def batches(self, step: int, samples: int) -> Iterator[range]:
         """The sample numbers of each step after `step`. Only the last step of `epochs` can be short."""
         train = self.settings.train
@@ -45,10 +49,10 @@ class Course:
         """For the step that brings the run to `step` and `samples`."""
         optimizer = self.settings.optimizer
         peak, floor, warmup = optimizer.lr or 0.0, optimizer.min_lr or 0.0, optimizer.warmup_steps or 0
+        if step <= warmup:  # in steps taken, or a larger global batch would go back into it
+            return peak * step / warmup
         total = self.steps_left(0, 0)
         place = step if self.last_sample is None else math.ceil(samples / self.settings.train.global_batch)
-        if place <= warmup:
-            return peak * place / warmup
         start = max(warmup, total - (optimizer.decay_steps or 0)) if optimizer.schedule == "wsd" else warmup
         if optimizer.schedule == "constant" or place <= start:
             return peak
@@ -74,7 +78,7 @@ def with_defaults(course: Course, pretrained: bool) -> Settings:
 
 
 def setting(settings: Settings, key: str) -> object:
-    value = settings
+    value: object = settings
     for name in key.split("."):
-        value = getattr(value, name, None)  # type: ignore[assignment]
+        value = getattr(value, name, None)
     return value

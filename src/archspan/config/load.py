@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -75,19 +76,15 @@ def find_config(name: str | os.PathLike[str], folder: Path = Path()) -> Path:
 
 def _parse_value(text: str, field: FieldInfo | None) -> Any:
     try:
-        (value,) = tomllib.loads(f"value = {text}").values()
+        (value,) = tomllib.loads(f"table = {{value = {text}}}")["table"].values()  # here `#` cannot start a comment
     except ValueError:
         return text
-    if field is None:
-        return value
-    if isinstance(value, str):
-        return value if text[0] == text[-1] else text  # TOML would drop what follows a `#`
-    return text if _accepts(field, text) and not _accepts(field, value) else value
+    return text if field is not None and _accepts(field, text) and not _accepts(field, value) else value
 
 
 def _accepts(field: FieldInfo, value: Any) -> bool:
     try:
-        TypeAdapter(field.annotation).validate_python(value)
+        TypeAdapter(field.annotation or Any).validate_python(value)
     except ValidationError:
         return False
     return True
@@ -152,9 +149,15 @@ def _validate(table: Table) -> Settings:
     # A union reports once for each of its members, under the key followed by the member's name.
     key = next((key for key, _ in setting_fields() if f"{where}.".startswith(f"{key}.")), where)
     own = [p for p in problems if f"{'.'.join(map(str, p['loc']))}.".startswith(f"{key}.")]
-    reasons = dict.fromkeys(p["msg"].removeprefix("Value error, ").replace("Input should", "it should") for p in own)
+    reasons = dict.fromkeys(_reworded(p["msg"]) for p in own)
     given = "" if isinstance(first["input"], dict) else f" = {first['input']!r}"
     raise InputError(f"{key}{given}: {', or '.join(reasons)}.")
+
+
+def _reworded(message: str) -> str:
+    """From Python's terms to TOML's."""
+    message = re.sub(r"valid dictionary.*", "table", message).replace("valid tuple", "list in [brackets]")
+    return message.removeprefix("Value error, ").replace("Input should", "it should")
 
 
 def _unknown(key: str) -> str:

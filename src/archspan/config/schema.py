@@ -1,11 +1,13 @@
 """Every setting, with its type and default. `None` stands for a default that depends on the job."""
 
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from archspan.config.data import DataSettings
 from archspan.config.section import Section
+from archspan.errors import InputError
 
 LENGTH_KEYS = ("steps", "epochs", "tokens")
 Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -33,7 +35,7 @@ class TrainSettings(Section):
     epochs: PositiveFloat | None = None
     """The run's length in passes over the data."""
     tokens: PositiveInt | None = None
-    """The run's length in tokens, rounded up to a whole step."""
+    """The run's length in tokens, at `data.seq_len` a sample, rounded up to a whole step."""
     global_batch: PositiveInt = 32
     """Sequences a step. It need not divide by anything."""
     micro_batch: PositiveInt | None = None
@@ -186,3 +188,9 @@ class Settings(Section):
     export: ExportSettings = ExportSettings()
     generate: GenerateSettings = GenerateSettings()
     log: LogSettings = LogSettings()
+
+    @property
+    def out_folder(self) -> Path:
+        if not self.out:
+            raise InputError("out is not set. Name the folder to write, such as out=runs/first.")
+        return Path(self.out).expanduser().resolve()

@@ -16,6 +16,7 @@ import torch
 from rich.console import Console
 from torch import Tensor
 
+from archspan.checkpoint.manifest import Origin
 from archspan.checkpoint.model import StoredModel, find_checkpoint, lora_of, open_model
 from archspan.checkpoint.saver import write_tensors
 from archspan.checkpoint.tensors import Tensors, whole_tensors
@@ -24,7 +25,8 @@ from archspan.engine.engine import DTYPES
 from archspan.engine.memory import peak_bytes
 from archspan.errors import InputError, RunError
 from archspan.jobs.launch import launch
-from archspan.jobs.sidecars import config_files, tokenizer_files
+from archspan.jobs.run_folder import writing_to
+from archspan.jobs.sidecars import as_json, config_files, tokenizer_files
 from archspan.models.config import with_dtype
 from archspan.parallel.boxes import Box
 from archspan.parallel.group import Group
@@ -32,7 +34,7 @@ from archspan.parallel.world import World
 
 log = logging.getLogger(__name__)
 
-RECORD, STAGING = "export.json", ".partial"
+RECORD, STAGING = "export.json", ".partial-export"
 
 
 @dataclass(frozen=True)
@@ -43,40 +45,55 @@ class _Plan:
     prefix: str  # of their names in the files
     files: dict[str, bytes]
 
+    @property
+    def names(self) -> list[str]:
+        return [*self.shards, *self.files]
+
     def tensor(self, name: str) -> Tensor:
         shape = self.source.shapes[name]
         return self.source.read(Box.all_of(name, shape)).to(self.dtypes[name]).view(shape)
 
 
 def export(settings: Settings) -> Path:
-    if settings.out is None:
-        raise InputError("out is not set. Name the folder to write, such as out=models/first.")
     return Path(launch(settings, _prepared, _export_on_rank, ranks=1))
 
 
 @contextmanager
 def _prepared(settings: Settings, ranks: int, per_node: int) -> Iterator[None]:
-    out = Path(settings.out or ".").expanduser().resolve()
-    model = open_model(settings.model, settings.seed)
-    if model.folder is not None and model.folder.resolve().is_relative_to(out):
-        raise InputError(f"out: {out} holds the model that is being exported. Choose another folder.")
-    ours = {RECORD, STAGING, *(Path(name).parts[0] for name in _earlier_files(out))}
-    if foreign := [path.name for path in out.glob("*") if path.name not in ours and not (out / RECORD).exists()]:
-        raise InputError(f"out: {out} has other files, such as {foreign[0]}. Choose a new or empty folder.")
-    _plan(model, settings, None)
+    out, model = settings.out_folder, open_model(settings.model, settings.seed)
+    for folder in _sources(model.origin):
+        if folder.is_relative_to(out):
+            raise InputError(f"out: {out} holds the model that is being exported. Choose another folder.")
+    earlier = _earlier_files(out)
+    if not earlier:
+        _refuse_foreign(out, [path.name for path in out.glob("*") if path.name != STAGING])
+    # What was added beside an earlier export stays, so it must be neither overwritten nor loaded in this one's place.
+    names = [*_plan(model, settings, None).names, "model.safetensors"]
+    _refuse_foreign(out, [name for name in names if name not in earlier and (out / name).exists()])
     shutil.rmtree(out / STAGING, ignore_errors=True)
-    try:
-        (out / STAGING).mkdir(parents=True)
-    except OSError as error:
-        raise InputError(f"out: cannot write to {out} ({error.strerror}). Choose another folder.") from None
+    with writing_to(out):
+        (out / STAGING).mkdir()
     try:
         yield
     finally:
         shutil.rmtree(out / STAGING, ignore_errors=True)
 
 
+def _sources(origin: Origin) -> Iterator[Path]:
+    """The folders that the weights are read from. A LoRA run reads its base too."""
+    if origin.path is not None and Path(origin.path).is_absolute():
+        yield Path(origin.path).resolve()
+        if (checkpoint := find_checkpoint(origin.path, "model.path")) and lora_of(checkpoint):
+            yield from _sources(checkpoint.run.origin)
+
+
+def _refuse_foreign(out: Path, names: list[str]) -> None:
+    if names:
+        raise InputError(f"out: {out} has other files, such as {min(names)}. Choose a new or empty folder.")
+
+
 def _export_on_rank(settings: Settings, world: World, console: Console, prepared: None) -> str:
-    out, model = Path(settings.out or ".").expanduser().resolve(), open_model(settings.model, settings.seed)
+    out, model = settings.out_folder, open_model(settings.model, settings.seed)
     plan = _plan(model, settings, world.hosts)
     for file, names in list(plan.shards.items())[world.rank :: world.size]:
         world.doing, path = ("writing", file), out / STAGING / file
@@ -94,21 +111,22 @@ def _export_on_rank(settings: Settings, world: World, console: Console, prepared
     peaks = world.hosts.share(peak_bytes(torch.device("cpu")) / 2**30)
     if world.rank == 0:
         verified = f"{len(plan.dtypes)} tensors were read back, are finite, and equal their source's bit for bit"
-        record = {"source": model.origin.path, "verified": verified, "peak_memory_gib": peaks}
-        _publish(out, plan, record | {"files": [*plan.shards, *plan.files]})
+        record = {"written_by": "archspan", "source": model.origin.path, "verified": verified, "peak_memory_gib": peaks}
+        _publish(out, plan, record | {"files": plan.names})
         log.info("Wrote %s. Its %s.", out, verified)
     return str(out)
 
 
 def _plan(model: StoredModel, settings: Settings, hosts: Group | None) -> _Plan:
-    asked, files = settings.export.dtype and DTYPES[settings.export.dtype], tokenizer_files(model.tokenizer)
+    asked = settings.export.dtype and DTYPES[settings.export.dtype]
+    files = tokenizer_files(model.tokenizer, settings.data.chat_template)
     checkpoint = find_checkpoint(model.origin.path, "model.path") if model.origin.path else None
     source = model.weights(hosts)
     if settings.export.adapter:
         if checkpoint is None or (lora := lora_of(checkpoint)) is None:
             raise InputError("export.adapter = true, but model.path is not a LoRA run. Unset it to export the model.")
         source = checkpoint.tensors("weights")
-        files["adapter_config.json"] = _json({
+        files["adapter_config.json"] = as_json({
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
             "base_model_name_or_path": checkpoint.run.origin.path,
@@ -129,13 +147,13 @@ def _plan(model: StoredModel, settings: Settings, hosts: Group | None) -> _Plan:
     shards = _shards(sizes, settings.export.shard_gib * 2**30)
     if len(shards) > 1:
         places = {name: file for file, own in shards.items() for name in own}
-        files["model.safetensors.index.json"] = _json(
+        files["model.safetensors.index.json"] = as_json(
             {"metadata": {"total_size": sum(sizes.values())}, "weight_map": places}
         )
 
     fields = with_dtype(model.fields, str(dtypes[names[0]]).removeprefix("torch."))
     fields["architectures"] = fields.get("architectures") or [model.decoder.architecture]
-    return _Plan(source, dtypes, shards, "", files | config_files(model) | {"config.json": _json(fields)})
+    return _Plan(source, dtypes, shards, "", files | config_files(model) | {"config.json": as_json(fields)})
 
 
 def _shards(sizes: dict[str, int], limit: float) -> dict[str, list[str]]:
@@ -154,21 +172,20 @@ def _shards(sizes: dict[str, int], limit: float) -> dict[str, list[str]]:
 
 def _publish(out: Path, plan: _Plan, record: dict) -> None:
     """An earlier export's files go, and nothing else. The config comes last, so that half an export never loads."""
-    for name, content in plan.files.items():
+    for name, content in (plan.files | {RECORD: as_json(record)}).items():
         (out / STAGING / name).parent.mkdir(exist_ok=True)
         (out / STAGING / name).write_bytes(content)
     for name in reversed(_earlier_files(out)):
         (out / name).unlink(missing_ok=True)
-    (out / RECORD).write_bytes(_json(record))
-    for name in record["files"]:
+    for name in (RECORD, *record["files"]):
         (out / name).parent.mkdir(exist_ok=True)
         (out / STAGING / name).replace(out / name)
 
 
 def _earlier_files(out: Path) -> list[str]:
-    names = json.loads((out / RECORD).read_bytes())["files"] if (out / RECORD).is_file() else []
+    try:
+        record = json.loads((out / RECORD).read_bytes())
+        names = record["files"] if record["written_by"] == "archspan" else []
+    except (OSError, ValueError, KeyError, TypeError):  # there is none, or it is someone else's
+        return []
     return [name for name in names if (out / name).parent.resolve().is_relative_to(out)]
-
-
-def _json(content: object) -> bytes:
-    return json.dumps(content, indent=2).encode() + b"\n"

@@ -3,7 +3,6 @@
 import json
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,11 +12,14 @@ from archspan.checkpoint.model import StoredModel, open_model
 from archspan.config.launcher import launched_rank
 from archspan.config.schema import GenerateSettings, Settings
 from archspan.data.prompts import read_prompts
+from archspan.data.tokenizer import load_chat_template
 from archspan.engine.decoding import Decoding
 from archspan.engine.engine import DTYPES
 from archspan.errors import InputError
-from archspan.jobs.inputs import tokenizer_of
+from archspan.jobs.inputs import precision_of, tokenizer_of
 from archspan.jobs.rendezvous import choose_device
+from archspan.jobs.run_folder import writing_to
+from archspan.jobs.sidecars import as_json
 from archspan.parallel.world import World
 
 
@@ -28,37 +30,39 @@ def generate(settings: Settings) -> list[str]:
         raise InputError("There is nothing to complete. Set generate.prompt, or name a file of prompts in data.path.")
     prompts = read_prompts(settings.data) if settings.generate.prompt is None else [settings.generate.prompt]
     model = open_model(settings.model, settings.seed)
-    tokenizer = tokenizer_of(model)
-    encoded = [_encode(prompt, tokenizer, settings.generate, model.decoder.sizes.vocabulary) for prompt in prompts]
-    out = _writable(settings.out) if settings.out else None
+    vocabulary, tokenizer = model.decoder.sizes.vocabulary, tokenizer_of(model)
+    if settings.data.chat_template:
+        tokenizer.chat_template = load_chat_template(settings.data.chat_template)
+    encoded = [_encode(prompt, tokenizer, settings.generate, vocabulary) for prompt in prompts]
+    if settings.out:
+        with writing_to(settings.out_folder):
+            (settings.out_folder / "generations.jsonl").touch()
 
-    world = World(choose_device(0))
-    dtype = DTYPES[settings.train.precision or ("bf16" if world.device.type == "cuda" else "fp32")]
-    decoding = Decoding(model.decoder, model.weights(world.hosts), dtype, world)
+    world, options = World(choose_device(0)), settings.generate
+    decoding = Decoding(model.decoder, model.weights(world.hosts), DTYPES[precision_of(settings)], world)
     random, ends = torch.Generator(world.device).manual_seed(settings.seed), _end_tokens(model, tokenizer)
     rows, count, start = [], 0, time.perf_counter()
     for prompt, tokens in zip(prompts, encoded, strict=True):
-        new = list(
-            _until(ends, decoding.tokens(tokens, settings.generate.max_tokens, settings.generate.temperature, random))
-        )
+        new = list(_until(ends, decoding.tokens(tokens, options.max_tokens, options.temperature, random)))
         count += len(new)
         stopped = new[-1] in ends
         # Decoded with the prompt, since some tokenizers drop the space before a text's first word.
-        before = "" if settings.generate.chat else tokenizer.decode(tokens)
-        whole = tokenizer.decode(([] if settings.generate.chat else tokens) + new[: len(new) - stopped])
-        text = whole[len(before) :]
-        print(text if settings.generate.chat else prompt + text, flush=True)
-        messages = [{"role": "user", "content": prompt}, {"role": "assistant", "content": text}]
-        rows.append(
-            {"prompt": prompt, "text": text, "finish_reason": "stop" if stopped else "length", "messages": messages}
-        )
+        before = [] if options.chat else tokens
+        text = tokenizer.decode(before + new[: len(new) - stopped])[len(tokenizer.decode(before)) :]
+        print(text if options.chat else prompt + text, flush=True)
+        rows.append(_row(prompt, text, stopped))
 
-    if out:
-        lines = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
-        (out / "generations.jsonl").write_text(lines, encoding="utf-8")
+    if settings.out:
         summary = {"prompts": len(rows), "tokens": count, "tokens_per_s": count / (time.perf_counter() - start)}
-        (out / "generate.json").write_text(json.dumps(summary, indent=2) + "\n")
-    return [str(row["text"]) for row in rows]
+        lines = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+        (settings.out_folder / "generations.jsonl").write_text(lines, encoding="utf-8")
+        (settings.out_folder / "generate.json").write_bytes(as_json(summary))
+    return [row["text"] for row in rows]
+
+
+def _row(prompt: str, text: str, stopped: bool) -> dict[str, Any]:
+    messages = [{"role": "user", "content": prompt}, {"role": "assistant", "content": text}]
+    return {"prompt": prompt, "text": text, "finish_reason": "stop" if stopped else "length", "messages": messages}
 
 
 def _encode(prompt: str, tokenizer: PreTrainedTokenizerBase, settings: GenerateSettings, vocabulary: int) -> list[int]:
@@ -86,12 +90,3 @@ def _until(ends: set[int], tokens: Iterator[int]) -> Iterator[int]:
         yield token
         if token in ends:
             return
-
-
-def _writable(name: str) -> Path:
-    out = Path(name).expanduser()
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"out: cannot write to {out} ({error.strerror}). Choose another folder.") from None
-    return out

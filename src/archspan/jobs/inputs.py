@@ -1,10 +1,10 @@
 """Opens and checks all that training reads, before any GPU is taken."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cache
+import logging
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+import torch
 from transformers import PreTrainedTokenizerBase
 
 from archspan.checkpoint.manifest import Checkpoint, Damaged, DataState, Progress
@@ -13,13 +13,29 @@ from archspan.checkpoint.store import STORES, FolderStore
 from archspan.config.course import Course, with_defaults
 from archspan.config.load import updated
 from archspan.config.rules import Placement, check_layout
-from archspan.config.schema import Settings
+from archspan.config.schema import Precision, Settings
 from archspan.data.stream import Data, absolute_paths, open_data
 from archspan.data.tokenizer import load_tokenizer
 from archspan.engine.objectives import OBJECTIVES
 from archspan.errors import InputError
 from archspan.jobs.resume import check_fork, check_same_course, check_same_run
 from archspan.nn.block import Parts
+from archspan.parallel.group import Group
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class LazyTokenizer:
+    """Mock and indexed data never ask for it, and so need no download."""
+
+    model: StoredModel
+    loaded: PreTrainedTokenizerBase | None = None
+
+    def __call__(self) -> PreTrainedTokenizerBase:
+        if self.loaded is None:
+            self.loaded = tokenizer_of(self.model)
+        return self.loaded
 
 
 @dataclass(frozen=True)
@@ -27,19 +43,31 @@ class Inputs:
     settings: Settings  # with absolute paths
     model: StoredModel
     data: Data
-    tokenizer: Callable[[], PreTrainedTokenizerBase]
+    tokenizer: LazyTokenizer
     resumed: Checkpoint | None  # the newest in `out`
     forked: Checkpoint | None  # where `out` has none
     placement: Placement
+
+    @property
+    def checkpoint(self) -> Checkpoint | None:
+        """The one to start from."""
+        return self.resumed or self.forked
+
+    @property
+    def progress(self) -> Progress:
+        return self.checkpoint.run.progress if self.checkpoint else Progress()
+
+    @property
+    def needs_base(self) -> bool:
+        """Whether the weights that the run began with must be read."""
+        return self.checkpoint is None or self.settings.lora is not None
 
     @property
     def data_state(self) -> DataState:
         """Where the stream of samples begins."""
         if self.resumed:
             return self.resumed.run.data
-        first, positions = (
-            (self.forked.run.progress.samples, self.forked.run.data.positions) if self.forked else (0, {})
-        )
+        first, positions = self.progress.samples, self.forked.run.data.positions if self.forked else {}
         return DataState(
             fingerprint=self.data.fingerprint, first_sample=first, first_positions=positions, positions=positions
         )
@@ -48,7 +76,7 @@ class Inputs:
 def open_inputs(settings: Settings, ranks: int | None = None, per_node: int = 1) -> Inputs:
     """With `ranks`, the layout is checked too, and before anything slow."""
     settings = with_absolute_paths(settings)
-    resumed = _newest(store_of(settings)) if settings.out else None
+    resumed = _newest_whole(store_of(settings))[0] if settings.out else None
     forked = None
     if resumed:
         check_same_run(resumed, settings)
@@ -66,23 +94,40 @@ def open_inputs(settings: Settings, ranks: int | None = None, per_node: int = 1)
         check_layout(placement)
     OBJECTIVES.find(settings.train.objective, "train.objective")
     _check_lora_targets(settings, model)
-    tokenizer = cache(lambda: tokenizer_of(model))
+    tokenizer = LazyTokenizer(model)
     data = open_data(settings.data, tokenizer=tokenizer, vocab_size=model.decoder.sizes.vocabulary, seed=settings.seed)
     return Inputs(settings, model, data, tokenizer, resumed, forked, placement)
 
 
+def verified(inputs: Inputs, hosts: Group) -> Inputs:
+    """Has the ranks check the tensors to start from. A run goes back to its newest checkpoint that is whole."""
+    if inputs.forked:
+        inputs.forked.verify(hosts)
+    if not inputs.resumed:
+        return inputs
+    store = store_of(inputs.settings)
+    _, damage = _newest_whole(store, hosts)
+    if not damage:
+        return inputs
+    for step, reason in damage.items() if hosts.index == 0 else ():
+        log.warning("The checkpoint of step %d is damaged, and is set aside: %s", step, reason)
+        store.set_aside(step)
+    hosts.share(None)
+    return open_inputs(inputs.settings, inputs.placement.ranks, inputs.placement.per_node)
+
+
 def resolved_course(inputs: Inputs) -> Course:
     """The run's course, under settings that have every default filled in."""
-    settings, first = inputs.settings, inputs.data_state.first_sample
+    settings, data = updated(inputs.settings, {"train.precision": precision_of(inputs.settings)}), inputs.data_state
     if inputs.resumed and settings.optimizer.warmup_steps is None:  # more steps don't start a longer warm-up
         warmup = inputs.resumed.run.settings["optimizer"]["warmup_steps"]
         settings = updated(settings, {"optimizer.warmup_steps": warmup})
-    pretrained = inputs.model.origin.path is not None
-    course = Course(with_defaults(Course(settings, inputs.data.epoch, first), pretrained), inputs.data.epoch, first)
+    course = Course(settings, inputs.data.epoch, data.first_sample, sum(data.first_positions.values()))
+    course = replace(course, settings=with_defaults(course, pretrained=inputs.model.origin.path is not None))
     if inputs.resumed:
         check_same_course(inputs.resumed, course, inputs.data.fingerprint)
-    start = inputs.forked.run.progress if inputs.forked else Progress()
-    if start.step and not course.steps_left(start.step, start.samples):
+    start = inputs.progress
+    if inputs.forked and start.step and not course.steps_left(start.step, start.samples):
         raise InputError(
             f"train.fork is at step {start.step}, after {start.tokens} tokens, and train.steps and train.tokens count "
             "from the first run's start. Make the run longer."
@@ -90,8 +135,12 @@ def resolved_course(inputs: Inputs) -> Course:
     return course
 
 
+def precision_of(settings: Settings) -> Precision:
+    return settings.train.precision or ("bf16" if torch.cuda.is_available() else "fp32")
+
+
 def store_of(settings: Settings) -> FolderStore:
-    return STORES.find(settings.checkpoint.store, "checkpoint.store")(Path(settings.out or "."))
+    return STORES.find(settings.checkpoint.store, "checkpoint.store")(settings.out_folder)
 
 
 def tokenizer_of(model: StoredModel) -> PreTrainedTokenizerBase:
@@ -106,20 +155,26 @@ def with_absolute_paths(settings: Settings) -> Settings:
     if settings.model.tokenizer != "bytes":
         given["model.tokenizer"] = settings.model.tokenizer
     paths = {key: Path(name).expanduser() for key, name in given.items() if name}
-    changes = {key: str(path.resolve()) for key, path in paths.items() if key == "out" or path.exists()}
+    # What the model's keys name may be a hub id instead.
+    changes = {key: str(path.resolve()) for key, path in paths.items() if path.exists() or not key.startswith("model.")}
     return updated(settings, changes).model_copy(update={"data": absolute_paths(settings.data)})
 
 
-def _newest(store: FolderStore) -> Checkpoint | None:
-    damage = None
-    for step in reversed(store.steps()):
+def _newest_whole(store: FolderStore, hosts: Group | None = None) -> tuple[Checkpoint | None, dict[int, Damaged]]:
+    """Also what is wrong with the newer ones. With `hosts`, which must all call this, tensors are verified too."""
+    damage: dict[int, Damaged] = {}
+    for step in reversed(hosts.share(store.steps())[0] if hosts else store.steps()):
         try:
-            return Checkpoint.open(store.fetch(step))
+            checkpoint = Checkpoint.open(store.fetch(step))
+            if hosts:
+                checkpoint.verify(hosts)
+            return checkpoint, damage
         except Damaged as error:
-            damage = damage or error
+            damage[step] = error
     if damage:
-        raise InputError(f"out has no whole checkpoint to resume: {damage} Restore it, or choose another `out`.")
-    return None
+        newest = damage[max(damage)]
+        raise InputError(f"out has no whole checkpoint to resume: {newest} Restore it, or choose another `out`.")
+    return None, damage
 
 
 def _check_lora_targets(settings: Settings, model: StoredModel) -> None:

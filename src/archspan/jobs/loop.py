@@ -1,110 +1,129 @@
 """The training loop."""
 
+import gc
 import logging
 import math
 import time
 from collections.abc import Callable
 
-from archspan.checkpoint.manifest import Progress, RunState
+from archspan.checkpoint.manifest import RunState
 from archspan.checkpoint.saver import Saver
 from archspan.config.course import Course
 from archspan.config.load import as_table
+from archspan.data.sample import Source
 from archspan.engine.batch import Batch
 from archspan.engine.engine import Engine, Totals
 from archspan.errors import RunError
-from archspan.jobs.inputs import Inputs
+from archspan.jobs.inputs import Inputs, store_of
 from archspan.jobs.run_folder import Line
+from archspan.jobs.sidecars import checkpoint_files
 from archspan.parallel.world import World
 
 log = logging.getLogger(__name__)
 
 
 class Loop:
-    def __init__(
-        self, engine: Engine, saver: Saver, inputs: Inputs, course: Course, progress: Progress, tokenizer: str | None,
-        world: World,
-    ) -> None:  # fmt: skip
-        """`progress` is advanced in place. `tokenizer` is the name that checkpoints record."""
-        self.engine, self.saver, self.inputs, self.course, self.progress = engine, saver, inputs, course, progress
-        self.settings, self.tokenizer, self.world = course.settings, tokenizer, world
+    def __init__(self, engine: Engine, inputs: Inputs, course: Course, world: World) -> None:
+        self.engine, self.inputs, self.course, self.world = engine, inputs, course, world
+        self.settings, self.progress = course.settings, inputs.progress.model_copy()
+        self.last_step = course.last_step(self.progress.step, self.progress.samples)
         self.stream = inputs.data.stream(inputs.data_state.first_sample, inputs.data_state.first_positions)
-        self.last_step = progress.step + course.steps_left(progress.step, progress.samples)
+        files, self.tokenizer_name = checkpoint_files(inputs) if world.rank == 0 else ({}, None)
+        self.saver = Saver(store_of(self.settings), self.settings.checkpoint, engine.state(), files, world)
         self.saved_at = time.monotonic()
+        self.skipped = 0  # steps in a row
 
     def run(self, record: Callable[[Line], None], asked_to_stop: Callable[[], bool]) -> None:
-        train, every, progress = self.settings.train, self.settings.checkpoint.every, self.progress
-        if progress.step >= min(self.last_step, train.stop_at or self.last_step):
-            if not self.inputs.resumed:
+        """Returns once the last checkpoint is complete."""
+        gc.freeze()  # a full collection over torch's and transformers' objects would stall a step
+        try:
+            if self.progress.step < min(self.last_step, self.settings.train.stop_at or self.last_step):
+                self.take_steps(record, asked_to_stop)
+            elif not self.inputs.resumed:
                 self.save()
-            return
+        except BaseException:
+            if self.world.size == 1:  # among several, the threads may wait for ranks that never come
+                self.close()
+            raise
+        finally:
+            gc.unfreeze()
+        self.close()
+        if self.skipped >= self.settings.train.max_skipped_steps:
+            raise RunError(
+                f"{self.skipped} steps in a row, up to step {self.progress.step}, had a non-finite gradient. The "
+                "checkpoints from before them are intact. Fork one with a lower optimizer.lr, or look at the data."
+            )
 
-        skipped, clock = 0, time.perf_counter()
-        for batch in self.engine.loader.batches(
-            self.stream.__getitem__, self.course.batches(progress.step, progress.samples)
-        ):
+    def take_steps(self, record: Callable[[Line], None], asked_to_stop: Callable[[], bool]) -> None:
+        train, progress, validation = self.settings.train, self.progress, self.inputs.data.validation
+        numbers, clock = self.course.batches(progress.step, progress.samples), time.perf_counter()
+        for batch in self.engine.loader.batches(self.stream.__getitem__, numbers):
             progress.step += 1
             progress.samples += batch.size
             progress.tokens += batch.tokens
             progress.lr = self.course.lr(progress.step, progress.samples)
-            totals = self.engine.gradient(batch, f"step {progress.step}", lambda: (asked_to_stop(), self.save_is_due()))
+            totals = self.engine.gradient(batch, f"step {progress.step}", lambda: (asked_to_stop(), self.time_is_up()))
             start, clock = clock, time.perf_counter()
+            self.update(totals)  # first, since the device is idle until then
+
             line = self.metrics(batch, totals, clock - start)
-
-            self.saver.before_update()
-            skipped = 0 if totals.finite else skipped + 1
-            if skipped:
-                log.warning("Step %d has a non-finite gradient, and is skipped.", progress.step)
-            else:
-                progress.updates += 1
-                self.engine.optimizer.step(progress.lr, totals.grad_norm, progress.updates)
-                self.saver.prune()
-
-            if self.inputs.data.validation and (
-                progress.step % train.validate_every == 0 or progress.step == self.last_step
-            ):
-                line["val_loss"], clock = _number(self.validation_loss()), time.perf_counter()
+            if validation and (progress.step % train.validate_every == 0 or progress.step == self.last_step):
+                line["val_loss"], clock = _number(self.mean_loss(validation)), time.perf_counter()
             record(line)
-            if skipped >= train.max_skipped_steps:
-                raise RunError(
-                    f"{skipped} steps in a row, up to step {progress.step}, had a non-finite gradient. The checkpoints "
-                    "from before them are intact. Fork one with a lower optimizer.lr, or look at the data."
-                )
 
-            signalled, save_is_due = totals.flags
-            ending = signalled or progress.step in (train.stop_at, self.last_step)
-            if ending or (not skipped and (save_is_due or (every and progress.step % every == 0) or self.is_kept())):
+            signalled, time_is_up = totals.flags
+            if self.skipped >= train.max_skipped_steps:
+                return
+            if signalled or progress.step in (train.stop_at, self.last_step):
                 self.save()
-            if ending:
-                if not skipped:
+                if totals.finite:
                     self.saver.prune()
                 return
+            if totals.finite and (time_is_up or self.is_a_step_to_save()):
+                self.save()
 
-    def validation_loss(self) -> float:
-        source, train = self.inputs.data.validation, self.settings.train
-        if source is None:
-            return math.nan
+    def update(self, totals: Totals) -> None:
+        self.saver.before_update()
+        self.skipped = 0 if totals.finite else self.skipped + 1
+        if totals.finite:
+            self.progress.updates += 1
+            self.engine.optimizer.step(self.progress.lr, totals.grad_norm, self.progress.updates)
+            self.saver.prune()
+        else:
+            log.warning("Step %d has a non-finite gradient, and is skipped.", self.progress.step)
+
+    def mean_loss(self, source: Source) -> float:
+        train = self.settings.train
         count = min(len(source), train.validation_samples)
         numbers = [index * len(source) // count for index in range(count)]
         steps = (numbers[start : start + train.global_batch] for start in range(0, count, train.global_batch))
         return self.engine.mean_loss(self.engine.loader.batches(source.__getitem__, steps))
 
     def save(self) -> None:
-        if self.settings.checkpoint.save:
-            self.world.doing = "saving", f"step {self.progress.step}"
-            data = self.inputs.data_state.model_copy(update={"positions": self.stream.positions(self.progress.samples)})
-            origin, settings = self.inputs.model.origin, as_table(self.settings)
-            progress = self.progress.model_copy()
-            self.saver.save(
-                RunState(progress=progress, data=data, origin=origin, tokenizer=self.tokenizer, settings=settings)
-            )
-            self.saved_at = time.monotonic()
+        if not self.settings.checkpoint.save:
+            return
+        self.world.doing = "saving", f"step {self.progress.step}"
+        run = RunState(
+            progress=self.progress.model_copy(),
+            data=self.inputs.data_state.model_copy(update={"positions": self.stream.positions(self.progress.samples)}),
+            origin=self.inputs.model.origin,
+            tokenizer=self.tokenizer_name,
+            settings=as_table(self.settings),
+        )
+        self.saver.save(run)
+        self.saved_at = time.monotonic()
 
-    def save_is_due(self) -> bool:
+    def close(self) -> None:
+        self.world.doing = "finishing the last checkpoint"
+        self.engine.loader.close()
+        self.saver.close()
+
+    def time_is_up(self) -> bool:
         return time.monotonic() - self.saved_at > 60 * (self.settings.checkpoint.every_minutes or math.inf)
 
-    def is_kept(self) -> bool:
-        every = self.settings.checkpoint.keep_every
-        return every is not None and self.progress.step % every == 0
+    def is_a_step_to_save(self) -> bool:
+        intervals = self.settings.checkpoint.every, self.settings.checkpoint.keep_every
+        return any(every and self.progress.step % every == 0 for every in intervals)
 
     def metrics(self, batch: Batch, totals: Totals, seconds: float) -> Line:
         progress, speed = self.progress, batch.tokens / seconds

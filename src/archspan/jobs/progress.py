@@ -7,7 +7,6 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
-from pathlib import Path
 from statistics import median
 
 import xxhash
@@ -20,6 +19,7 @@ from archspan.config.schema import LogSettings, Settings
 from archspan.errors import InputError
 from archspan.jobs.run_folder import Line
 
+LIVE_SECONDS = 0.5  # between redrawings on a terminal
 QUIET_SECONDS = 30  # where the output is a file: the longest gap between two lines, steps permitting
 
 
@@ -55,13 +55,13 @@ def check_trackers(settings: LogSettings) -> None:
 
 
 @contextmanager
-def reporting(settings: Settings, console: Console, first: int, last: int) -> Iterator[Callable[[Line], None]]:
-    """A function that takes the metrics of each step from `first` to `last`."""
+def reporting(settings: Settings, console: Console, steps: range) -> Iterator[Callable[[Line], None]]:
+    """A function that takes the metrics of each of the `steps`."""
     with ExitStack() as stack:
-        trackers = list(_trackers(settings, first, stack))
+        trackers = list(_trackers(settings, steps.start, stack))
         live = stack.enter_context(Live(console=console, auto_refresh=False)) if console.is_terminal else None
         times: deque[float] = deque(maxlen=20)
-        shown, validation = 0.0, ""
+        last, shown, validation = steps.stop - 1, 0.0, ""
 
         def report(line: Line) -> None:
             nonlocal shown, validation
@@ -69,25 +69,28 @@ def reporting(settings: Settings, console: Console, first: int, last: int) -> It
             times.append(line["step_time"])
             if line.get("val_loss") is not None:
                 validation = f"  val {line['val_loss']:.4f}"
-            loss = "skipped" if line.get("skipped") else f"{line['loss']:.4f}"
-            speed = f"{line['tokens_per_s']:,.0f} tokens/s  {line['tflops_per_gpu']:.3g} TFLOP/s"
-            left = timedelta(seconds=round((last - step) * median(times)))
-            text = Text(f"step {step}/{last}  loss {loss}{validation}  {speed}  {left} left")
-            milestone = step in (first, last) or "val_loss" in line or step % max(1, last // 10) == 0
-            if live and (milestone or now > shown + 0.2):
-                live.update(text, refresh=True)
-                shown = now
-            elif milestone or now > shown + QUIET_SECONDS:
-                console.print(text, soft_wrap=True)
-                shown = now
+            milestone = step in (steps.start, last) or "val_loss" in line or step % max(1, last // 10) == 0
+            if milestone or now > shown + (LIVE_SECONDS if live else QUIET_SECONDS):
+                text, shown = _progress_line(line, last, validation, median(times)), now
+                if live:
+                    live.update(text, refresh=True)
+                else:
+                    console.print(text, soft_wrap=True)
             for tracker in trackers:
                 tracker(step, {key: value for key, value in line.items() if key != "step" and value is not None})
 
         yield report
 
 
+def _progress_line(line: Line, last: int, validation: str, step_time: float) -> Text:
+    loss = "skipped" if line.get("skipped") else f"{line['loss']:.4f}"
+    speed = f"{line['tokens_per_s']:,.0f} tokens/s  {line['tflops_per_gpu']:.3g} TFLOP/s"
+    left = timedelta(seconds=round((last - line["step"]) * step_time))
+    return Text(f"step {line['step']}/{last}  loss {loss}{validation}  {speed}  {left} left")
+
+
 def _trackers(settings: Settings, first: int, stack: ExitStack) -> Iterator[Callable[[int, Line], None]]:
-    out = Path(settings.out or ".")
+    out = settings.out_folder
     if settings.log.tensorboard:
         from torch.utils.tensorboard import SummaryWriter
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -52,7 +53,8 @@ def joined(rank: LaunchedRank, store: dist.Store | None, timeout: float) -> Iter
     world = World(choose_device(rank.local), rank.number, rank.ranks, rank.per_node)
     if world.device.type == "cuda" and dist.get_backend() != "fake":
         _allow_shared_gpus(world)
-    yield world, dist.PrefixStore(f"{prefix}/watch", store.clone())
+    # A connection of its own, so that the watch is heard while the main thread waits on the store.
+    yield world, dist.PrefixStore(f"{prefix}/watch", cast(Any, store).clone())  # torch's stubs lack the method
     if made_here:
         dist.destroy_process_group()
 

@@ -3,8 +3,8 @@
 import json
 import logging
 import platform
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
@@ -12,7 +12,8 @@ from typing import Any, Literal
 
 import torch
 
-from archspan.checkpoint.store import flush
+from archspan.checkpoint.manifest import MANIFEST
+from archspan.checkpoint.store import flush, run_record
 from archspan.config.load import as_toml, updated
 from archspan.config.rules import Placement
 from archspan.config.schema import Settings
@@ -26,27 +27,26 @@ Line = dict[str, Any]
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path, self._record, self._metrics = path, path / "run.json", path / "metrics.jsonl"
+        self.last_metrics: Line = {}
 
     @property
     def exists(self) -> bool:
-        return self._record.is_file()
+        return bool(run_record(self.path)) or any(self.path.glob(f"checkpoints/step-*/{MANIFEST}"))
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Keeps other jobs out."""
-        foreign = [name for name in ("config.json", "config.toml", "metrics.jsonl") if (self.path / name).exists()]
-        if foreign and not self.exists and not (self.path / "checkpoints").is_dir():
+        names = ("config.json", "config.toml", "run.json", "metrics.jsonl")
+        if (foreign := [name for name in names if (self.path / name).exists()]) and not self.exists:
             raise InputError(f"out: {self.path} is not a run folder, but has a {foreign[0]}. Choose another `out`.")
-        try:
-            (self.path / "logs").mkdir(parents=True, exist_ok=True)
+        with writing_to(self.path):
+            (self.path / "logs").mkdir(exist_ok=True)
             (self.path / ".lock.local").touch()
-        except OSError as error:
-            raise InputError(f"out: cannot write to {self.path} ({error.strerror}). Choose another `out`.") from None
         with locked(self.path):
             yield
 
-    def begin(self, settings: Settings, placement: Placement, device: torch.device, step: int) -> list[Line]:
-        """Records a start after `step`, and returns the metrics up to it. Later ones were lost with their weights."""
+    def begin(self, settings: Settings, placement: Placement, device: torch.device, step: int) -> None:
+        """Records a start after `step`."""
         layout = {"ranks": placement.ranks, "dp": placement.dp, **settings.layout.model_dump(), "from_step": step}
         gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else None
         packages = {name: version(name) for name in ("archspan", "torch", "transformers")}
@@ -56,26 +56,37 @@ class RunFolder:
             store=settings.checkpoint.store,
             versions={**packages, "python": platform.python_version(), "cuda": torch.version.cuda},
             hardware={"device": gpu or "cpu", "machine": platform.machine(), "ranks_per_node": placement.per_node},
-            layouts=[*self.record().get("layouts", []), layout],
+            layouts=[*run_record(self.path).get("layouts", []), layout],
         )
         # Without `stop_at`, so that running the file carries on.
         _replace(self.path / "config.toml", as_toml(updated(settings, {"train.stop_at": None})))
-        text = self._metrics.read_text() if self._metrics.exists() else ""
-        lines = [json.loads(line) for line in text.splitlines(keepends=True) if line.endswith("}\n")]
-        kept = [line for line in lines if line["step"] <= step]
-        _replace(self._metrics, "".join(json.dumps(line) + "\n" for line in kept))
-        return kept
 
-    def add(self, line: Line) -> None:
-        with self._metrics.open("a") as file:
-            file.write(json.dumps(line, allow_nan=False) + "\n")
+    @contextmanager
+    def metrics_after(self, step: int) -> Iterator[Callable[[Line], None]]:
+        """A function that adds a line. The lines of later steps go, since those steps' weights were lost."""
+        with self._metrics.open("a+b") as file:
+            file.seek(end := 0)
+            with suppress(ValueError):  # a crash can tear the last line
+                for text in file:
+                    if not text.endswith(b"\n") or (line := json.loads(text))["step"] > step:
+                        break
+                    self.last_metrics, end = line, end + len(text)
+            file.truncate(end)
+
+            def add(line: Line) -> None:
+                file.write(json.dumps(line, allow_nan=False).encode() + b"\n")
+                file.flush()
+                self.last_metrics = line
+
+            yield add
 
     def end(self, state: State, error: str | None = None) -> None:
-        if self.record().get("state") == "running":
+        if run_record(self.path).get("state") == "running":
             self._update(state=state, error=error)
 
-    def record(self) -> dict[str, Any]:
-        return json.loads(self._record.read_bytes()) if self.exists else {}
+    def fail(self, error: BaseException) -> None:
+        with suppress(OSError):  # on a full disk, `error` is still what the user must read
+            self.end("failed", str(error) or type(error).__name__)
 
     @contextmanager
     def logging_to_file(self, rank: int) -> Iterator[None]:
@@ -89,8 +100,18 @@ class RunFolder:
             handler.close()
 
     def _update(self, **fields: Any) -> None:
-        record = self.record() | fields | {"updated": datetime.now(UTC).isoformat(timespec="seconds")}
+        record = run_record(self.path) | fields | {"updated": datetime.now(UTC).isoformat(timespec="seconds")}
         _replace(self._record, json.dumps(record, indent=2) + "\n")
+
+
+@contextmanager
+def writing_to(out: Path) -> Iterator[None]:
+    """Makes the folder. A failure in that, or in the first writes to it, is bad input."""
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        raise InputError(f"out: cannot write to {out} ({error.strerror}). Choose another `out`.") from None
 
 
 def _replace(path: Path, text: str) -> None:

@@ -5,8 +5,9 @@ import tempfile
 from pathlib import Path
 
 from archspan.checkpoint.model import StoredModel
-from archspan.data.tokenizer import load_tokenizer
+from archspan.data.tokenizer import load_chat_template, load_tokenizer
 from archspan.hub import model_folder
+from archspan.jobs.inputs import Inputs
 
 TOKENIZER_FILES = (
     "tokenizer*.json",
@@ -20,13 +21,41 @@ TOKENIZER_FILES = (
 )
 
 
+def checkpoint_files(inputs: Inputs) -> tuple[dict[str, bytes], str | None]:
+    """Also the tokenizer's name, where its files are left out because they are not needed or would take a download."""
+    name, template = inputs.model.tokenizer, inputs.settings.data.chat_template
+    at_hand = name is not None and name != "bytes" and (Path(name).is_dir() or inputs.tokenizer.loaded is not None)
+    if at_hand or template:
+        return config_files(inputs.model) | tokenizer_files(name, template), None
+    return config_files(inputs.model), name
+
+
 def config_files(model: StoredModel) -> dict[str, bytes]:
     files = _read(model.folder, ("generation_config.json",)) if model.folder else {}
-    return files | {"config.json": json.dumps(model.fields, indent=2).encode() + b"\n"}
+    return files | {"config.json": as_json(model.fields)}
 
 
-def tokenizer_files(name: str | None) -> dict[str, bytes]:
-    """As their authors wrote them. Empty for a folder that has no tokenizer."""
+def tokenizer_files(name: str | None, chat_template: str | None) -> dict[str, bytes]:
+    """As their authors wrote them, but for the template that `data.chat_template` names."""
+    files = _tokenizer_files(name)
+    if chat_template is None:
+        return files
+    files = {file: content for file, content in files.items() if "chat_template" not in file}
+    config = json.loads(files.get("tokenizer_config.json", "{}"))
+    if config.pop("chat_template", None) is not None:
+        files["tokenizer_config.json"] = as_json(config)
+    templates = load_chat_template(chat_template)
+    for use, text in (templates if isinstance(templates, dict) else {"default": templates}).items():
+        files["chat_template.jinja" if use == "default" else f"additional_chat_templates/{use}.jinja"] = text.encode()
+    return files
+
+
+def as_json(content: object) -> bytes:
+    return json.dumps(content, indent=2).encode() + b"\n"
+
+
+def _tokenizer_files(name: str | None) -> dict[str, bytes]:
+    """Empty for a folder that has no tokenizer."""
     if name is None:
         return {}
     if name != "bytes":

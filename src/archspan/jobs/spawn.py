@@ -22,6 +22,7 @@ def spawn(work: str, settings: Settings, ranks: int) -> Any:
     with tempfile.TemporaryDirectory(prefix="archspan-") as name:
         folder = Path(name)
         (folder / "job.json").write_text(json.dumps({"work": work, "settings": as_table(settings)}))
+        command = [sys.executable, "-P", "-m", "archspan.jobs.worker", name]  # -P: no more is importable than here
 
         def pass_on(number: int) -> None:
             for worker in workers:
@@ -31,7 +32,7 @@ def spawn(work: str, settings: Settings, ranks: int) -> Any:
             with on_stop_signals(pass_on):
                 for rank in range(ranks):
                     # In its own session, a rank gets Ctrl-C only from here. It ends when its stdin closes.
-                    command, env = [sys.executable, "-m", "archspan.jobs.worker", name], _environment(rank, ranks)
+                    env = _environment(rank, ranks)
                     workers.append(subprocess.Popen(command, env=env, stdin=subprocess.PIPE, start_new_session=True))
                 while None in (statuses := [worker.poll() for worker in workers]) and not any(statuses):
                     time.sleep(0.05)
