@@ -2,6 +2,7 @@
 
 import logging
 import math
+import shlex
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -116,7 +117,8 @@ def _end(folder: RunFolder, loop: Loop) -> dict[str, Any]:
     state: State = "finished" if step >= loop.last_step else "stopped"
     store_of(loop.settings).clean()
     folder.end(state)
-    hint = "" if state == "finished" else f" `archspan train {folder.path / 'config.toml'}` resumes it."
+    config = shlex.quote(str(folder.path / "config.toml"))
+    hint = "" if state == "finished" else f" `archspan train {config}` resumes it."
     log.info("The run in %s %s at step %d.%s", folder.path, state, step, hint)
     return {"out": str(folder.path), "state": state, "step": step} | folder.last_metrics
 
