@@ -9,6 +9,7 @@ import re
 import sys
 import tempfile
 from collections import Counter
+from itertools import pairwise
 
 import torch
 
@@ -18,10 +19,10 @@ from archspan.engine.optimizer import Optimizer
 
 PARTS = {
     "attention": r"sdpa|flash|fmha|cudnn",
-    "matmuls": r"nvjet|gemm|cutlass|cublas",
+    "matmuls": r"nvjet|gemm|cutlass|cublas|_matmul",
     "loss": r"_log_normalizer|_logit_gradient",
-    "optimizer and norm": r"_adamw|multi_tensor|lpnorm",
-    "casts and transposes": r"_divide|_cast_rows|_share_shifts",
+    "optimizer and norm": r"_adamw|_sum_of_squares",
+    "casts and transposes": r"_transpose_pair|_cast_|_share_shifts|_weight_scale",
     "norms, RoPE and SwiGLU": r"^_(norm|rope|swiglu)_",
     "additions": r"CUDAFunctor_add",
     "other": r"",
@@ -48,6 +49,12 @@ def main():
     span = (max(event.time_range.end for event in kernels) - min(event.time_range.start for event in kernels)) / 1000
     for name, milliseconds in times.most_common(28):
         print(f"{milliseconds:8.1f} ms {calls[name]:5} x {name[:130]}")
+    kernels.sort(key=lambda event: event.time_range.start)
+    gaps = Counter()
+    for before, after in pairwise(kernels):
+        gaps[after.name] += max(0, after.time_range.start - before.time_range.end) / 1000
+    for name, milliseconds in gaps.most_common(6):
+        print(f"{milliseconds:8.1f} ms idle before {name[:130]}")
     for part, milliseconds in [*parts.most_common(), ("idle", span - parts.total()), ("step", span)]:
         print(f"{milliseconds:8.1f} ms  {part}")
 

@@ -11,7 +11,15 @@ import itertools
 import torch
 from triton.testing import do_bench
 
-from archspan.kernels import adamw_triton, fp8_triton, loss_triton, norm_triton, rope_triton, swiglu_triton
+from archspan.kernels import (
+    adamw_triton,
+    fp8_triton,
+    loss_triton,
+    matmul_triton,
+    norm_triton,
+    rope_triton,
+    swiglu_triton,
+)
 from archspan.kernels.adamw import AdamStep
 from archspan.kernels.noise import Noise
 
@@ -27,7 +35,7 @@ def cases(rows, hidden, inner, heads):
         return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
 
     x, y, z, gain = normal(rows, hidden), normal(rows, hidden), normal(rows, hidden), normal(hidden)
-    by_row = options(elements=(1024, 4096), per_thread=(8, 16, 32, 64))
+    by_row = options(elements=(4096, 8192), per_thread=(16, 32, 64))
     yield "norm", 7 * x.numel(), lambda: norm_triton.rms_norm(x, y, gain, 1e-6, True), norm_triton.FORWARD, by_row
     yield (
         "norm-back",
@@ -36,7 +44,15 @@ def cases(rows, hidden, inner, heads):
         norm_triton.BACKWARD,
         by_row,
     )
-    yield "cast", 3 * x.numel(), lambda: fp8_triton.cast_rows(x), {}, []
+    loops = options(programs=(132, 264, 528), stages=(1, 2, 3, 4))
+    yield (
+        "norm-loop",
+        9 * x.numel(),
+        lambda: norm_triton.rms_norm_backward(x, y, z, gain, 1e-6, True),
+        norm_triton.LOOP,
+        loops,
+    )
+    yield "cast", 3 * x.numel(), lambda: fp8_triton.cast_rows(x), fp8_triton.CAST, by_row
 
     gate_up, grad = normal(rows, 2 * inner), normal(rows, inner)
     yield "copy", 4 * gate_up.numel(), gate_up.clone, {}, []
@@ -76,6 +92,13 @@ def cases(rows, hidden, inner, heads):
         fp8_triton.TILE,
         squares,
     )
+
+    thin, tall = normal(2 * inner, 32), normal(rows, 32)
+    slabs = options(ROWS=(64, 128), DEPTH=(64, 128, 256), num_stages=(3,))
+    yield "thin", a.numel(), lambda: matmul_triton.thin_matmul(a.bits, thin), matmul_triton.THIN, slabs
+    yield "thin-transposed", a.numel(), lambda: matmul_triton.thin_matmul(a.bits.t(), tall), matmul_triton.THIN, slabs
+    yield "scale", 2 * weight.numel(), lambda: fp8_triton.weight_scale(weight), {}, []
+    yield "squares", 2 * weight.numel(), lambda: adamw_triton.sum_of_squares(weight.view(-1)), {}, []
 
     state, step = [normal(2 * inner, hidden).abs() for _ in range(4)], AdamStep(1.0, 0.99, 1e-3, 2.0, 0.9, 0.95, 1e-8)
     strips = options(ROWS=(2, 4, 8), COLUMNS=(256, 1024), num_warps=(4, 8))

@@ -23,6 +23,7 @@ MOST_RANKS = 4 if GPU else 8
 EXACT = (1e-5, 1e-4, 1e-4)
 BF16 = (2e-3, 3e-2, 3e-2)
 FP8 = (1e-2, 1e-1, 1e-1)
+FP8_ADAPTER = (*FP8[:2], 3e-1)  # a B matrix starts at zero, so this is a share of the update, not of the weight
 
 EVERY_KIND = """
     2
@@ -84,7 +85,7 @@ RINGS = {
     ),
     "fp8": (MIXED, {"train__precision": "fp8"}, FP8),
     "fp8-bf16state": (MIXED, {"train__precision": "fp8", "optimizer__state": "bf16", "train__fp8_head": True}, FP8),
-    "fp8-lora-chat": (MIXED, {"train__precision": "fp8", "lora__rank": 4, "chat": True}, FP8),
+    "fp8-lora-chat": (MIXED, {"train__precision": "fp8", "lora__rank": 4, "chat": True}, FP8_ADAPTER),
 }
 
 

@@ -1,8 +1,10 @@
 """Calls of every kernel, on shapes that no tile divides."""
 
+import os
+
 import torch
 
-from archspan.kernels import adamw, fp8, loss, norm, rope, swiglu
+from archspan.kernels import adamw, fp8, loss, matmul, norm, rope, swiglu
 from archspan.kernels.noise import Noise
 
 
@@ -42,6 +44,7 @@ def calls(dtype, in_fp8, device):
         yield f"rope {heads}", rope.rope, (qkv, *how, heads, 1e-6)
         yield f"rope back {heads}", rope.rope_backward, (qkv, grads, *how, 1e-6, in_fp8)
 
+    yield "squares", adamw.sum_of_squares, (normal(40000),)
     step = adamw.AdamStep(clip=0.5, keep=0.99, size=0.01, correction=3.0, beta1=0.9, beta2=0.95, eps=1e-8)
     for shape, copy in (((7, 600), None), ((33, 1), torch.empty(33, 1, dtype=torch.bfloat16, device=device))):
         state = normal(*shape), normal(*shape), normal(*shape), normal(*shape).abs()
@@ -50,9 +53,16 @@ def calls(dtype, in_fp8, device):
     if in_fp8:
         a, b = normal(208, 144, spread=True), normal(208, 48, spread=True)
         yield "cast", fp8.cast_rows, (a,)
+        yield "scale", fp8.weight_scale, (a,)
         scale = fp8.scale_for(a.abs().max())
         for upright, transposed in ((True, True), (True, False), (False, True)):
             yield f"weight {upright} {transposed}", fp8.cast_weight, (a, scale, upright, transposed)
         a, b = (fp8.stored(x.float(), dtype, fp8=True) for x in (a, b))
+        for total in (normal(144, 48), normal(144, 48, dtype=torch.float32)):
+            bits = a.bits.t().contiguous(), b.bits.t().contiguous()
+            yield f"fast sum into {total.dtype}", matmul.add_matmul, (total, *bits, scale.new_full((), 1e-5))
+        half = torch.float16 if os.environ["TRITON_INTERPRET"] == "1" else dtype  # the interpreter has no bf16 product
+        yield "thin", matmul.thin_matmul, (a.bits, normal(144, 12, dtype=half))
+        yield "thin transposed", matmul.thin_matmul, (a.bits.t(), normal(208, 80, dtype=half))
         yield "transposes", fp8.transpose_pair, (a, b)
         yield "transposes in E5M2", fp8.transpose_pair, (fp8.Fp8(a.bits.float().to(fp8.E5M2), a.scale), b)

@@ -16,7 +16,8 @@ from tests.small import GPU, distance
 pytest.importorskip("triton")
 
 # A few values round the other way on a GPU. The interpreter truncates to bf16, and has its own cast to FP8.
-TOLERANCES = {4: 1e-5, 2: 1e-3 if GPU else 8e-3, 1: 1e-2 if GPU else 0.15}
+TOLERANCES = {8: 1e-6, 4: 1e-5, 2: 1e-3 if GPU else 8e-3, 1: 1e-2 if GPU else 0.15}
+FAST_SUM = 4e-3  # FP8 tensor cores keep about 14 bits of a sum, and the definition rounds twice in bf16
 MODES = {"fp32": (torch.float32, False), "bf16": (torch.bfloat16, False), "fp8": (torch.bfloat16, True)}
 
 
@@ -37,7 +38,8 @@ def test_twins_agree_with_their_definitions(mode):
             if isinstance(expected, Fp8):
                 assert actual.scale.equal(expected.scale), name
                 actual, expected, size = actual.bits, expected.bits, 1
-            assert distance(actual.float(), expected.float()) <= TOLERANCES[size], name
+            tolerance = max(TOLERANCES[size], FAST_SUM if name.startswith("fast sum") else 0)
+            assert distance(actual.float(), expected.float()) <= tolerance, name
 
 
 @pytest.mark.parametrize("capability", [80, 100, 103], ids=["A100", "B200", "B300"])
@@ -49,4 +51,4 @@ def test_kernels_compile_for_other_gpus(capability):
     assert {"_norm_backward", "_rope_backward", "_swiglu_backward", "_adamw", "_logit_gradient"} <= set(
         result.stdout.split()
     )
-    assert ("_divide" in result.stdout) == (capability > 80)
+    assert ("_transpose_pair" in result.stdout) == (capability > 80)

@@ -26,6 +26,7 @@ from archspan.parallel.mesh import Mesh
 from archspan.parallel.world import World
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp8": torch.bfloat16, "fp16": torch.float16}
+MOMENTS: tuple[Kind, ...] = ("mean", "square")
 
 
 class Totals(NamedTuple):
@@ -70,9 +71,11 @@ class Engine:
     def load(self, base: Tensors | None, checkpoint: Checkpoint | None) -> None:
         """A weight comes from the checkpoint, or else from the base model, or else it is new, like an adapter."""
         new = Random((weight for buffer in self.stages.buffers for weight in buffer.weights), self._seed)
-        load_weights(self.stages, [checkpoint and checkpoint.tensors("weights"), base, new], self._world)
-        for kind in ("mean", "square") if checkpoint else ():
-            stored = checkpoint.tensors(kind)  # type: ignore[union-attr]
+        load_weights(self.stages, [checkpoint.tensors("weights") if checkpoint else None, base, new], self._world)
+        if checkpoint is None:
+            return
+        for kind in MOMENTS:
+            stored = checkpoint.tensors(kind)
             for box, tensor in self.state(every_copy=True)[kind]:
                 self._world.doing = "loading", box.name
                 tensor.copy_(stored.read(box, tensor.device))

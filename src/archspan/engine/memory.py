@@ -33,7 +33,7 @@ def affordable_fp8_copies(placement: Placement, settings: Settings, device: torc
         state = (matrices + tables) * (whole + sharded / placement.shards)
 
     kept = 2 * (2 * model.hidden + qkv + q + 2 * model.intermediate) + q
-    cheap = (4 if settings.lora else 1) * (2 * model.hidden * layout.tp + model.intermediate) + 2 * qkv
+    cheap = 2 * model.hidden * layout.tp + model.intermediate + 2 * qkv
     per_row = {"none": kept + cheap, "selective": kept, "full": 2 * model.hidden}[settings.train.recompute]
     rows = (settings.train.micro_batch or 1) * settings.data.seq_len / (layout.tp * layout.cp)
     spare = torch.cuda.get_device_properties(device).total_memory - RESERVE - state - per_row * rows * model.layers

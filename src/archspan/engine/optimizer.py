@@ -6,7 +6,7 @@ from torch import Tensor
 from archspan.checkpoint.manifest import Kind
 from archspan.config.schema import OptimizerSettings
 from archspan.engine.muon import Muon
-from archspan.kernels.adamw import AdamStep, adamw
+from archspan.kernels.adamw import AdamStep, adamw, sum_of_squares
 from archspan.parallel.buffer import Buffer
 from archspan.parallel.world import World
 
@@ -33,11 +33,8 @@ class Optimizer:
 
     def squared_norm(self) -> Tensor:
         """This rank's part of the gradient's. Summed over ranks, it counts each element once."""
-        gradients = [buffer.gradient for buffer in self.state if buffer.holders.primary]
-        if not gradients:
-            return torch.zeros((), dtype=torch.float64, device=self._device)
-        dtype = torch.float32 if self._device.type == "cuda" else torch.float64  # the CPU sums one by one
-        return torch.stack(torch._foreach_norm(gradients, 2, dtype=dtype)).double().square().sum()
+        sums = [sum_of_squares(buffer.gradient) for buffer in self.state if buffer.holders.primary]
+        return torch.stack(sums).sum() if sums else torch.zeros((), dtype=torch.float64, device=self._device)
 
     def step(self, lr: float, norm: float, update: int) -> None:
         """`norm` is that of the whole gradient, and `update` counts from 1."""

@@ -130,7 +130,7 @@ class Runner:
             inputs, outputs = flight.tapes.pop(action.block)
             with torch.enable_grad():
                 outputs = outputs or block(inputs, flight.context)
-            torch.autograd.backward([outputs[name] for name in grads], list(grads.values()))  # type: ignore[arg-type]
+            torch.autograd.backward([outputs[name] for name in grads], list(grads.values()))
             for name, rows in inputs.items():
                 if rows.requires_grad:
                     flight.add_gradient(name, torch.zeros_like(rows) if rows.grad is None else rows.grad)

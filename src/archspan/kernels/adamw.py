@@ -1,4 +1,4 @@
-"""One pass that clips the gradient, updates both moments and the weights, and rounds them."""
+"""One pass for the gradient's norm, and one that clips it, updates both moments and the weights, and rounds them."""
 
 from typing import NamedTuple
 
@@ -17,6 +17,11 @@ class AdamStep(NamedTuple):
     beta1: float
     beta2: float
     eps: float
+
+
+@kernel
+def sum_of_squares(flat: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(flat, dtype=torch.float64).square()
 
 
 @kernel

@@ -1,5 +1,6 @@
-"""The Triton twin of `adamw.py`."""
+"""The Triton twins of `adamw.py`."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -7,9 +8,23 @@ from torch import Tensor
 from archspan.kernels.adamw import AdamStep
 from archspan.kernels.fp8_triton import row_numbers
 from archspan.kernels.noise import FIRST, SECOND, Noise
+from archspan.kernels.tiles import blocks
 
 _FIRST, _SECOND = tl.constexpr(FIRST), tl.constexpr(SECOND)
 TILE = {"ROWS": 4, "COLUMNS": 512, "num_warps": 8}
+
+
+@triton.jit
+def _sum_of_squares(flat: tl.tensor, sums: tl.tensor, size: int, BLOCK: tl.constexpr) -> None:
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    values = tl.load(flat + at, at < size, 0.0).to(tl.float32)
+    tl.store(sums + tl.program_id(0), tl.sum(values * values).to(tl.float64))
+
+
+def sum_of_squares(flat: Tensor) -> Tensor:
+    sums = flat.new_empty(blocks(len(flat), 16384), dtype=torch.float64)
+    _sum_of_squares[(len(sums),)](flat, sums, len(flat), 16384, num_warps=8)
+    return sums.sum()
 
 
 @triton.jit
@@ -56,7 +71,7 @@ def adamw(
     master: Tensor, grad: Tensor, mean: Tensor, square: Tensor, copy: Tensor | None, step: AdamStep, noise: Noise
 ) -> None:
     rows, columns = master.shape
-    grid = (triton.cdiv(rows, TILE["ROWS"]) * triton.cdiv(columns, TILE["COLUMNS"]),)
+    grid = (blocks(rows, TILE["ROWS"]) * blocks(columns, TILE["COLUMNS"]),)
     _adamw[grid](
         master, grad, mean, square, copy,
         step.clip, step.keep, step.size, step.correction, 1 - step.beta1, 1 - step.beta2, step.eps,

@@ -26,7 +26,7 @@ class Fp8(Tensor):
     """
 
     bits: Tensor  # [rows, columns] in FP8
-    scale: Tensor  # [rows] in fp32
+    scale: Tensor  # [rows, 1] in fp32
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -37,7 +37,7 @@ class Fp8(Tensor):
         return matrix
 
     def widened(self) -> Tensor:
-        return self.bits.float() * self.scale[:, None]
+        return self.bits.float() * self.scale
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -55,13 +55,18 @@ def stored(values: Tensor, dtype: torch.dtype, fp8: bool) -> Tensor:
     """A kernel's fp32 result in the form that its caller asked for."""
     if not fp8:
         return values.to(dtype)
-    scale = scale_for(values.abs().amax(1))
-    return Fp8((values / scale[:, None]).to(E4M3), scale)
+    scale = scale_for(values.abs().amax(1, keepdim=True))
+    return Fp8((values / scale).to(E4M3), scale)
 
 
 @kernel
 def cast_rows(x: Tensor) -> Tensor:
     return stored(x.float(), x.dtype, fp8=True)
+
+
+@kernel
+def weight_scale(weight: Tensor) -> Tensor:
+    return scale_for(weight.abs().max())
 
 
 @kernel
@@ -79,23 +84,8 @@ def transpose_pair(a: Fp8, b: Fp8) -> tuple[Tensor, Tensor, Tensor]:
     of scales. The operands share the shift, which halves the range that either loses; E5M2 has range to take it all.
     """
     product = a.scale * b.scale
-    shift = torch.log2(product.max() / product).round().clamp(max=120)[:, None]
+    shift = torch.log2(product.max() / product).round().clamp(max=120)
     of_b = torch.zeros_like(shift) if a.bits.dtype == E5M2 else (shift / 2).floor()
     at = (a.bits.float() * torch.exp2(of_b - shift)).to(a.bits.dtype)
     bt = (b.bits.float() * torch.exp2(-of_b)).to(b.bits.dtype)
     return at.t().contiguous(), bt.t().contiguous(), product.max()
-
-
-def scaled_matmul(
-    a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out: Tensor | None = None, fast: bool = False
-) -> Tensor:
-    """`(a * a_scale) @ (b * b_scale).T` of FP8 bits, with a scale for each row of both, or one for each.
-
-    `fast` lets the tensor cores keep the sum at their own reduced precision throughout.
-    """
-    a_scale, b_scale = a_scale.view(-1, 1), b_scale.view(1, -1)
-    dtype = torch.bfloat16 if out is None else out.dtype
-    if a.is_cuda:
-        return torch._scaled_mm(a, b.t(), a_scale, b_scale, out_dtype=dtype, use_fast_accum=fast, out=out)
-    product = (a.float() @ b.float().t() * a_scale * b_scale).to(dtype)
-    return product if out is None else out.copy_(product)

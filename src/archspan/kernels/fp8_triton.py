@@ -1,23 +1,16 @@
 """The Triton twins of `fp8.py`, and the pieces with which other kernels write FP8 rows."""
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from archspan.kernels.fp8 import E4M3, E5M2, SMALLEST_SCALE, Fp8
+from archspan.kernels.tiles import blocks, row_tile
 
 _SMALLEST = tl.constexpr(SMALLEST_SCALE)
-TILE = {"ROWS": 128, "COLUMNS": 128, "num_warps": 8}
-
-
-def row_tile(width: int, elements: int = 4096, per_thread: int = 16) -> dict[str, Any]:
-    """A launch in which a program holds whole rows: several narrow ones, or one wide one."""
-    block = triton.next_power_of_2(width)
-    rows = max(1, elements // block)
-    return {"ROWS": rows, "BLOCK": block, "num_warps": min(32, max(1, rows * block // (32 * per_thread)))}
+TILE = {"ROWS": 128, "COLUMNS": 128, "num_warps": 4}
+CAST = {"elements": 4096, "per_thread": 32}
 
 
 def empty_rows(like: Tensor, width: int, fp8: bool, bits: torch.dtype = E4M3) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -25,7 +18,7 @@ def empty_rows(like: Tensor, width: int, fp8: bool, bits: torch.dtype = E4M3) ->
     if not fp8:
         values = like.new_empty(len(like), width)
         return values, values, None
-    values, scale = like.new_empty(len(like), width, dtype=bits), like.new_empty(len(like), dtype=torch.float32)
+    values, scale = like.new_empty(len(like), width, dtype=bits), like.new_empty(len(like), 1, dtype=torch.float32)
     return Fp8(values, scale), values, scale
 
 
@@ -71,20 +64,31 @@ def _cast_rows(
 def cast_rows(x: Tensor) -> Tensor:
     rows, width = x.shape
     result, bits, scales = empty_rows(x, width, fp8=True)
-    tile = row_tile(width, per_thread=32)
-    _cast_rows[(triton.cdiv(rows, tile["ROWS"]),)](x.contiguous(), bits, scales, rows, width, **tile)
+    tile = row_tile(width, **CAST)
+    _cast_rows[(blocks(rows, tile["ROWS"]),)](x.contiguous(), bits, scales, rows, width, **tile)
     return result
 
 
 @triton.jit
+def _weight_scale(weight: tl.tensor, scale: tl.tensor, size: int, BLOCK: tl.constexpr) -> None:
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    largest = tl.max(tl.abs(tl.load(weight + at, at < size, 0.0).to(tl.float32)))
+    tl.atomic_max(scale, scale_for(largest).to(tl.int32, bitcast=True), sem="relaxed")
+
+
+def weight_scale(weight: Tensor) -> Tensor:
+    scale = weight.new_zeros((), dtype=torch.int32)  # positive floats are ordered like their bits
+    _weight_scale[(blocks(weight.numel(), 16384),)](weight, scale, weight.numel(), 16384, num_warps=8)
+    return scale.view(torch.float32)
+
+
+@triton.jit
 def _divide(
-    x: tl.tensor, divisors: tl.tensor, upright: tl.tensor, transposed: tl.tensor, rows: int, columns: int,
-    BY_ROW: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    x: tl.tensor, divisor: tl.tensor, upright: tl.tensor, transposed: tl.tensor, row: tl.tensor, across: tl.tensor,
+    rows: int, columns: int, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    row = row_numbers(tl.program_id(1), ROWS)
-    column = tl.program_id(0).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    column = across.to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     inside = (row < rows) & (column < columns)
-    divisor = tl.load(divisors + row, row < rows, 1.0) if BY_ROW else tl.load(divisors)
     values = tl.load(x + row * columns + column, inside).to(tl.float32) * reciprocal(divisor)
     if upright is not None:
         tl.store(upright + row * columns + column, values.to(upright.dtype.element_ty), inside)
@@ -92,16 +96,21 @@ def _divide(
         tl.store(transposed + column * rows + row, values.to(transposed.dtype.element_ty), inside)
 
 
-def _launch_divide(x: Tensor, divisors: Tensor, upright: Tensor | None, transposed: Tensor | None) -> None:
-    rows, columns = x.shape
-    grid = (triton.cdiv(columns, TILE["COLUMNS"]), triton.cdiv(rows, TILE["ROWS"]))
-    _divide[grid](x, divisors, upright, transposed, rows, columns, divisors.ndim == 1, **TILE)
+@triton.jit
+def _cast_weight(
+    weight: tl.tensor, scale: tl.tensor, upright: tl.tensor, transposed: tl.tensor, rows: int, columns: int,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    row = row_numbers(tl.program_id(1), ROWS)
+    _divide(weight, tl.load(scale), upright, transposed, row, tl.program_id(0), rows, columns, COLUMNS)
 
 
 def cast_weight(weight: Tensor, scale: Tensor, upright: bool, transposed: bool) -> tuple[Tensor | None, Tensor | None]:
-    first = weight.new_empty(weight.shape, dtype=E4M3) if upright else None
-    second = weight.new_empty(weight.shape[::-1], dtype=E4M3) if transposed else None
-    _launch_divide(weight, scale, first, second)
+    rows, columns = weight.shape
+    first = weight.new_empty(rows, columns, dtype=E4M3) if upright else None
+    second = weight.new_empty(columns, rows, dtype=E4M3) if transposed else None
+    grid = (blocks(columns, TILE["COLUMNS"]), blocks(rows, TILE["ROWS"]))
+    _cast_weight[grid](weight, scale, first, second, rows, columns, **TILE)
     return first, second
 
 
@@ -113,7 +122,7 @@ def _exponents(a: tl.tensor, b: tl.tensor, row: tl.tensor, rows: int) -> tl.tens
 
 @triton.jit
 def _share_shifts(
-    a: tl.tensor, b: tl.tensor, a_divisors: tl.tensor, b_divisors: tl.tensor, scale: tl.tensor, rows: int,
+    a: tl.tensor, b: tl.tensor, divisors: tl.tensor, scale: tl.tensor, rows: int,
     ALL_TO_A: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     tops = tl.zeros([BLOCK], tl.int32)
@@ -124,17 +133,28 @@ def _share_shifts(
     row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     shift = tl.minimum(top - _exponents(a, b, row, rows), 120)
     of_b = shift * 0 if ALL_TO_A else shift // 2
-    tl.store(a_divisors + row, ((127 + shift - of_b) << 23).to(tl.float32, bitcast=True), row < rows)
-    tl.store(b_divisors + row, ((127 + of_b) << 23).to(tl.float32, bitcast=True), row < rows)
+    tl.store(divisors + row, ((127 + shift - of_b) << 23).to(tl.float32, bitcast=True), row < rows)
+    tl.store(divisors + rows + row, ((127 + of_b) << 23).to(tl.float32, bitcast=True), row < rows)
+
+
+@triton.jit
+def _transpose_pair(
+    a: tl.tensor, b: tl.tensor, divisors: tl.tensor, at: tl.tensor, bt: tl.tensor,
+    rows: int, a_columns: int, b_columns: int, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    row, past_a = row_numbers(tl.program_id(1), ROWS), tl.program_id(0) - tl.cdiv(a_columns, COLUMNS)
+    if past_a < 0:
+        _divide(a, tl.load(divisors + row, row < rows, 1.0), None, at, row, tl.program_id(0), rows, a_columns, COLUMNS)
+    else:
+        _divide(b, tl.load(divisors + rows + row, row < rows, 1.0), None, bt, row, past_a, rows, b_columns, COLUMNS)
 
 
 def transpose_pair(a: Fp8, b: Fp8) -> tuple[Tensor, Tensor, Tensor]:
-    rows = len(a.scale)
-    a_divisors, b_divisors, scale = torch.empty_like(a.scale), torch.empty_like(b.scale), a.scale.new_empty(())
-    _share_shifts[(triton.cdiv(rows, 8192),)](
-        a.scale, b.scale, a_divisors, b_divisors, scale, rows, a.bits.dtype == E5M2, 8192, num_warps=16
-    )
-    at, bt = a.bits.new_empty(a.bits.shape[::-1]), b.bits.new_empty(b.bits.shape[::-1])
-    _launch_divide(a.bits, a_divisors, None, at)
-    _launch_divide(b.bits, b_divisors, None, bt)
+    (rows, a_columns), b_columns = a.shape, b.shape[1]
+    divisors, scale = a.scale.new_empty(2, rows), a.scale.new_empty(())
+    all_to_a = a.bits.dtype == E5M2
+    _share_shifts[(blocks(rows, 8192),)](a.scale, b.scale, divisors, scale, rows, all_to_a, 8192, num_warps=16)
+    at, bt = a.bits.new_empty(a_columns, rows), b.bits.new_empty(b_columns, rows)
+    grid = (blocks(a_columns, TILE["COLUMNS"]) + blocks(b_columns, TILE["COLUMNS"]), blocks(rows, TILE["ROWS"]))
+    _transpose_pair[grid](a.bits, b.bits, divisors, at, bt, rows, a_columns, b_columns, **TILE)
     return at, bt, scale

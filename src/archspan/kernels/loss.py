@@ -28,5 +28,5 @@ def logit_gradient(
     gradient[:, words:] = 0
     if not fp8:
         return gradient.to(logits.dtype)
-    scale = scale_for(by_normalizer.abs() + by_target.abs(), E5M2)
-    return Fp8((gradient / scale[:, None]).to(E5M2), scale)
+    scale = scale_for(by_normalizer.abs() + by_target.abs(), E5M2)[:, None]
+    return Fp8((gradient / scale).to(E5M2), scale)

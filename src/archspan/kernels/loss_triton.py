@@ -7,8 +7,9 @@ from torch import Tensor
 
 from archspan.kernels.fp8 import E5M2
 from archspan.kernels.fp8_triton import empty_rows, reciprocal, scale_for
+from archspan.kernels.tiles import blocks
 
-NORMALIZER = {"BLOCK": 4096, "num_warps": 4}
+NORMALIZER = {"BLOCK": 4096, "num_warps": 8}
 GRADIENT = {"BLOCK": 4096, "num_warps": 4}
 
 
@@ -40,8 +41,8 @@ def _logit_gradient(
     logits: tl.tensor, normalizer: tl.tensor, targets: tl.tensor, by_normalizer: tl.tensor, by_target: tl.tensor,
     out: tl.tensor, scales: tl.tensor, words: int, width: int, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    blocks = tl.cdiv(width, BLOCK)
-    row, start = (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks * BLOCK
+    across = tl.cdiv(width, BLOCK)
+    row, start = (tl.program_id(0) // across).to(tl.int64), tl.program_id(0) % across * BLOCK
     column = start + tl.arange(0, BLOCK)
     soft, hard = tl.load(by_normalizer + row), tl.load(by_target + row)
     if scales is not None:
@@ -60,7 +61,7 @@ def logit_gradient(
 ) -> Tensor:
     rows, width = logits.shape
     result, values, scales = empty_rows(logits, width, True, E5M2) if fp8 else (logits, logits, None)
-    _logit_gradient[(rows * triton.cdiv(width, GRADIENT["BLOCK"]),)](
+    _logit_gradient[(rows * blocks(width, GRADIENT["BLOCK"]),)](
         logits, normalizer, targets, by_normalizer.contiguous(), by_target.contiguous(), values, scales, words, width,
         **GRADIENT,
     )  # fmt: skip

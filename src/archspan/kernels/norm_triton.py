@@ -5,11 +5,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from archspan.kernels.fp8_triton import empty_rows, row_numbers, row_tile, store_rows
+from archspan.kernels.fp8_triton import empty_rows, row_numbers, store_rows
+from archspan.kernels.tiles import blocks, row_tile
 
-PROGRAMS = 1024  # of a backward pass: each sums the weight's gradient over its own rows
-FORWARD = {"elements": 4096, "per_thread": 16}
-BACKWARD = {"elements": 2048, "per_thread": 8}
+FORWARD = {"elements": 4096, "per_thread": 64}
+BACKWARD = {"elements": 4096, "per_thread": 16}
+# A program of the backward pass sums the weight's gradient over many rows, and loads ahead of the row that it is at.
+LOOP = {"programs": 264, "stages": 3}
+
+
+@triton.jit
+def _add_pairs(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return a + c, b + d
 
 
 @triton.jit
@@ -35,9 +42,7 @@ def rms_norm(x: Tensor, branch: Tensor | None, weight: Tensor, eps: float, fp8: 
     total = x if branch is None else torch.empty_like(x)
     result, values, scales = empty_rows(x, width, fp8)
     tile = row_tile(width, **FORWARD)
-    _norm_forward[(triton.cdiv(rows, tile["ROWS"]),)](
-        x, branch, weight, total, values, scales, rows, eps, width, **tile
-    )
+    _norm_forward[(blocks(rows, tile["ROWS"]),)](x, branch, weight, total, values, scales, rows, eps, width, **tile)
     return result, total
 
 
@@ -45,21 +50,22 @@ def rms_norm(x: Tensor, branch: Tensor | None, weight: Tensor, eps: float, fp8: 
 def _norm_backward(
     grad: tl.tensor, grad_total: tl.tensor, total: tl.tensor, weight: tl.tensor,
     grad_x: tl.tensor, bits: tl.tensor, scales: tl.tensor, partials: tl.tensor,
-    rows: int, eps: float, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    rows: int, eps: float, WIDTH: tl.constexpr, STAGES: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     column = tl.arange(0, BLOCK)[None, :]
     gain = tl.load(weight + column, column < WIDTH, 0.0).to(tl.float32)
     partial = tl.zeros([ROWS, BLOCK], tl.float32)
-    for tile in range(tl.program_id(0), tl.cdiv(rows, ROWS), tl.num_programs(0)):
+    for tile in tl.range(tl.program_id(0), tl.cdiv(rows, ROWS), tl.num_programs(0), num_stages=STAGES):
         row = row_numbers(tile, ROWS)
         at, inside = row * WIDTH + column, (row < rows) & (column < WIDTH)
         x = tl.load(total + at, inside, 0.0).to(tl.float32)
         upstream = tl.load(grad + at, inside, 0.0).to(tl.float32)
         through = tl.load(grad_total + at, inside, 0.0).to(tl.float32) if grad_total is not None else 0.0
-        inverse = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + eps)
-        unit, pulled = x * inverse, upstream * gain
-        partial += upstream * unit
-        result = (pulled - unit * (tl.sum(pulled * unit, 1, keep_dims=True) / WIDTH)) * inverse + through
+        pulled = upstream * gain
+        squares, along = tl.reduce((x * x, pulled * x), 1, _add_pairs, keep_dims=True)
+        inverse = tl.rsqrt(squares / WIDTH + eps)
+        partial += upstream * x * inverse
+        result = (pulled - x * (along * inverse * inverse / WIDTH)) * inverse + through
         store_rows(grad_x, None, result, row, rows, WIDTH)
         if scales is not None:
             store_rows(bits, scales, result, row, rows, WIDTH)
@@ -73,10 +79,12 @@ def rms_norm_backward(
     grad_x = total.new_empty(rows, width)
     grad_branch, bits, scales = empty_rows(total, width, fp8=True) if fp8 else (grad_x, None, None)
     tile = row_tile(width, **BACKWARD)
-    programs = min(PROGRAMS, triton.cdiv(rows, tile["ROWS"]))
+    programs = min(LOOP["programs"], blocks(rows, tile["ROWS"]))
     partials = total.new_empty(programs, width, dtype=torch.float32)
     through = None if grad_total is None else grad_total.contiguous()
+    stages = LOOP["stages"] if tile["BLOCK"] * total.element_size() <= 8192 else 1  # shared memory holds them
     _norm_backward[(programs,)](
-        grad.contiguous(), through, total.contiguous(), weight, grad_x, bits, scales, partials, rows, eps, width, **tile
-    )
+        grad.contiguous(), through, total.contiguous(), weight, grad_x, bits, scales, partials,
+        rows, eps, width, stages, **tile,
+    )  # fmt: skip
     return grad_x, grad_branch, partials.sum(0)

@@ -1,15 +1,14 @@
 """The Triton twins of `rope.py`. A program holds one token's heads as two tiles [N, D/2], one for each half."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from archspan.kernels.fp8_triton import empty_rows, reciprocal, scale_for
+from archspan.kernels.tiles import power_of_two
 
-PROGRAMS = 2048  # of a backward pass: each sums the gains' gradients over its own rows
 FORWARD = {"per_thread": 16}
-BACKWARD = {"per_thread": 8}
+BACKWARD = {"per_thread": 16}
 
 
 @triton.jit
@@ -84,62 +83,55 @@ def rope(
 @triton.jit
 def _unrotate(
     grad: tl.tensor, x: tl.tensor, gain: tl.tensor, cos: tl.tensor, sin: tl.tensor, eps: float,
-    first_sum: tl.tensor, second_sum: tl.tensor, N: tl.constexpr, HALF: tl.constexpr,
+    N: tl.constexpr, HALF: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """Both halves of the heads' gradient, and of each head's part of the gain's."""
     first, second = _load(grad, N, HALF)
     first, second = first * cos + second * sin, second * cos - first * sin
+    first_part, second_part = first, second
     if gain is not None:
         first_unit, second_unit = _load(x, N, HALF)
         inverse = _inverse_rms(first_unit, second_unit, eps, HALF)
         first_unit, second_unit = first_unit * inverse, second_unit * inverse
-        first_sum, second_sum = first_sum + first * first_unit, second_sum + second * second_unit
+        first_part, second_part = first * first_unit, second * second_unit
         first_gain, second_gain = _load(gain, 1, HALF)
-        first, second = first * first_gain, second * second_gain
-        mean = tl.sum(first * first_unit + second * second_unit, 1, keep_dims=True) / (2 * HALF)
-        first, second = (first - first_unit * mean) * inverse, (second - second_unit * mean) * inverse
-    return first, second, first_sum, second_sum
+        mean = tl.sum(first_part * first_gain + second_part * second_gain, 1, keep_dims=True) / (2 * HALF)
+        first = (first * first_gain - first_unit * mean) * inverse
+        second = (second * second_gain - second_unit * mean) * inverse
+    return first, second, first_part, second_part
 
 
 @triton.jit
-def _largest(first: tl.tensor, second: tl.tensor) -> tl.tensor:
-    return tl.max(tl.maximum(tl.abs(first), tl.abs(second)))
+def _larger(first: tl.tensor, second: tl.tensor) -> tl.tensor:
+    return tl.maximum(tl.abs(first), tl.abs(second))
 
 
 @triton.jit
 def _rope_backward(
     qkv: tl.tensor, grad_q: tl.tensor, grad_k: tl.tensor, grad_v: tl.tensor, q_gain: tl.tensor, k_gain: tl.tensor,
     cosines: tl.tensor, sines: tl.tensor, out: tl.tensor, scales: tl.tensor, partials: tl.tensor,
-    rows: int, eps: float, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr,
+    eps: float, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr,
 ) -> None:  # fmt: skip
     Q: tl.constexpr = HEADS * 2 * HALF
     KV: tl.constexpr = KV_HEADS * 2 * HALF
-    q_sum1 = tl.zeros([triton.next_power_of_2(HEADS), triton.next_power_of_2(HALF)], tl.float32)
-    k_sum1 = tl.zeros([triton.next_power_of_2(KV_HEADS), triton.next_power_of_2(HALF)], tl.float32)
-    q_sum2, k_sum2 = q_sum1, k_sum1
-    for number in range(tl.program_id(0), rows, tl.num_programs(0)):
-        row = tl.cast(number, tl.int64)
-        at = row * (Q + 2 * KV)
-        cos, sin = _angles(cosines, sines, row, HALF)
-        v1, v2 = _load(grad_v + row * KV, KV_HEADS, HALF)
-        q1, q2, q_sum1, q_sum2 = _unrotate(
-            grad_q + row * Q, qkv + at, q_gain, cos, sin, eps, q_sum1, q_sum2, HEADS, HALF
-        )
-        k1, k2, k_sum1, k_sum2 = _unrotate(
-            grad_k + row * KV, qkv + at + Q, k_gain, cos, sin, eps, k_sum1, k_sum2, KV_HEADS, HALF
-        )
-        factor = 1.0
-        if scales is not None:
-            kv = _largest(tl.maximum(tl.abs(k1), tl.abs(k2)), tl.maximum(tl.abs(v1), tl.abs(v2)))
-            scale = scale_for(tl.maximum(_largest(q1, q2), kv))
-            tl.store(scales + row, scale)
-            factor = reciprocal(scale)
-        _store(out + at, q1 * factor, q2 * factor, HEADS, HALF)
-        _store(out + at + Q, k1 * factor, k2 * factor, KV_HEADS, HALF)
-        _store(out + at + Q + KV, v1 * factor, v2 * factor, KV_HEADS, HALF)
-    if partials is not None:
-        own = partials + tl.program_id(0) * 4 * HALF
-        _store(own, tl.sum(q_sum1, 0, keep_dims=True), tl.sum(q_sum2, 0, keep_dims=True), 1, HALF)
-        _store(own + 2 * HALF, tl.sum(k_sum1, 0, keep_dims=True), tl.sum(k_sum2, 0, keep_dims=True), 1, HALF)
+    row = tl.program_id(0).to(tl.int64)
+    at = row * (Q + 2 * KV)
+    cos, sin = _angles(cosines, sines, row, HALF)
+    v1, v2 = _load(grad_v + row * KV, KV_HEADS, HALF)
+    q1, q2, q_part1, q_part2 = _unrotate(grad_q + row * Q, qkv + at, q_gain, cos, sin, eps, HEADS, HALF)
+    k1, k2, k_part1, k_part2 = _unrotate(grad_k + row * KV, qkv + at + Q, k_gain, cos, sin, eps, KV_HEADS, HALF)
+    if q_gain is not None:
+        own = partials + row * 4 * HALF
+        _store(own, tl.sum(q_part1, 0, keep_dims=True), tl.sum(q_part2, 0, keep_dims=True), 1, HALF)
+        _store(own + 2 * HALF, tl.sum(k_part1, 0, keep_dims=True), tl.sum(k_part2, 0, keep_dims=True), 1, HALF)
+    factor = 1.0
+    if scales is not None:
+        scale = scale_for(tl.maximum(tl.max(_larger(q1, q2)), tl.max(_larger(_larger(k1, k2), _larger(v1, v2)))))
+        tl.store(scales + row, scale)
+        factor = reciprocal(scale)
+    _store(out + at, q1 * factor, q2 * factor, HEADS, HALF)
+    _store(out + at + Q, k1 * factor, k2 * factor, KV_HEADS, HALF)
+    _store(out + at + Q + KV, v1 * factor, v2 * factor, KV_HEADS, HALF)
 
 
 def rope_backward(
@@ -154,14 +146,13 @@ def rope_backward(
 ) -> tuple[Tensor, Tensor | None]:
     (rows, half), heads, kv_heads = cos.shape, grads[0].shape[1], grads[1].shape[1]
     result, values, scales = empty_rows(qkv, qkv.shape[1], fp8)
-    programs = rows if q_gain is None else min(PROGRAMS, rows)
-    partials = None if q_gain is None else cos.new_empty(programs, 2, 2 * half, dtype=torch.float32)
-    _rope_backward[(programs,)](
+    partials = cos.new_empty(rows, 2, 2 * half)
+    _rope_backward[(rows,)](
         qkv.contiguous(), *(grad.contiguous() for grad in grads), q_gain, k_gain, cos, sin, values, scales, partials,
-        rows, eps, heads, kv_heads, half, num_warps=_warps(heads * half, **BACKWARD),
+        eps, heads, kv_heads, half, num_warps=_warps(heads * half, **BACKWARD),
     )  # fmt: skip
-    return result, None if partials is None else partials.sum(0)
+    return result, None if q_gain is None else partials.sum(0)
 
 
 def _warps(elements: int, per_thread: int) -> int:
-    return min(16, max(1, triton.next_power_of_2(elements) // (32 * per_thread)))
+    return min(16, max(1, power_of_two(elements) // (32 * per_thread)))

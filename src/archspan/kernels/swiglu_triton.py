@@ -4,10 +4,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from archspan.kernels.fp8_triton import empty_rows, reciprocal, row_numbers, row_tile, scale_for, store_rows
+from archspan.kernels.fp8_triton import empty_rows, reciprocal, row_numbers, scale_for, store_rows
+from archspan.kernels.tiles import blocks, row_tile
 
-FORWARD = {"elements": 4096, "per_thread": 32}
-BACKWARD = {"elements": 4096, "per_thread": 16}
+FORWARD = {"elements": 4096, "per_thread": 64}
+BACKWARD = {"elements": 4096, "per_thread": 64}
 
 
 @triton.jit
@@ -26,7 +27,7 @@ def swiglu(gate_up: Tensor, fp8: bool) -> Tensor:
     rows, width = len(gate_up), gate_up.shape[1] // 2
     result, values, scales = empty_rows(gate_up, width, fp8)
     tile = row_tile(width, **FORWARD)
-    _swiglu_forward[(triton.cdiv(rows, tile["ROWS"]),)](gate_up.contiguous(), values, scales, rows, width, **tile)
+    _swiglu_forward[(blocks(rows, tile["ROWS"]),)](gate_up.contiguous(), values, scales, rows, width, **tile)
     return result
 
 
@@ -54,6 +55,6 @@ def swiglu_backward(grad: Tensor, gate_up: Tensor, fp8: bool) -> Tensor:
     rows, width = grad.shape
     result, values, scales = empty_rows(gate_up, 2 * width, fp8)
     tile = row_tile(width, **BACKWARD)
-    grid = (triton.cdiv(rows, tile["ROWS"]),)
+    grid = (blocks(rows, tile["ROWS"]),)
     _swiglu_backward[grid](grad.contiguous(), gate_up.contiguous(), values, scales, rows, width, **tile)
     return result

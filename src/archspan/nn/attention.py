@@ -87,7 +87,7 @@ class _Rope(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
-        grad_qkv, grad_gains = rope_backward(ctx.saved_tensors[0], grads, *ctx.gains, *ctx.rest)  # type: ignore[arg-type]
+        grad_qkv, grad_gains = rope_backward(ctx.saved_tensors[0], grads, *ctx.gains, *ctx.rest)
         if grad_gains is not None:
             for weight, grad in zip(ctx.gains, grad_gains, strict=True):
                 weight.accumulate(grad)

@@ -45,17 +45,15 @@ class Linear(nn.Module):
 
     @property
     def takes_fp8(self) -> bool:
-        """Whether only the FP8 matmul reads its input and its output's gradient, so their producers can cast them."""
-        return self.matmul.fp8 and self.adapter is None
+        """Whether its input and its output's gradient are used in FP8 alone, so that their producers can cast them."""
+        return self.matmul.fp8
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         if self.role == "column" and self.tp.size > 1:
             own = Fp8(x.bits, x.scale) if isinstance(x, Fp8) else x.detach()
             x = gather_rows(x, self.tp)
             context.recomputable([x], lambda: [gathered(own, self.tp)])
-        y = _Project.apply(x, self.weight, self.matmul)
-        if self.adapter is not None:
-            y = self.adapter(x, y)
+        y = _Project.apply(x, self.weight, self.matmul, *(self.adapter.matrices() if self.adapter else (None, None)))
         if self.role == "row":
             y = scatter_rows(y, self.tp)
         return y if self.bias is None else y + self.bias
@@ -82,26 +80,36 @@ class Adapter(nn.Module):
         self.up = Weight(up, sliced=role == "column")
         self.down.projection = self.up.projection = True
 
-    def forward(self, x: Tensor, y: Tensor) -> Tensor:
+    def matrices(self) -> tuple[Tensor, Tensor]:
+        """Every A [R, inputs] and every B [outputs, R], such that the fused weight changes by their product."""
         own = iter(self.up.split([rows for rows, rank in self.shapes if rank]))
-        up = torch.block_diag(*(next(own) if rank else x.new_empty(rows, 0) for rows, rank in self.shapes))
-        return y.addmm_(x @ self.down.t(), (up * self.scale).t())
+        up = torch.block_diag(*(next(own) if rank else self.up.new_empty(rows, 0) for rows, rank in self.shapes))
+        return self.down, up * self.scale
 
 
 class _Project(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Weight, matmul: Matmul) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Weight, matmul: Matmul, down: Tensor | None, up: Tensor | None) -> Tensor:
         x = matmul.operand(x)
-        ctx.weight, ctx.matmul = weight, matmul
-        if weight.requires_grad:
+        y, low = matmul.forward(x, weight), None
+        if down is not None and up is not None:
+            low = matmul.thin(x, down.t())
+            y.addmm_(low, up.t())
+        ctx.weight, ctx.matmul, ctx.adapter = weight, matmul, (down, up, low)
+        if weight.requires_grad or low is not None:
             ctx.save_for_backward(*((x.bits, x.scale) if isinstance(x, Fp8) else (x,)))
-        return matmul.forward(x, weight)
+        return y
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, None]:
-        weight, matmul = ctx.weight, ctx.matmul
-        grad = matmul.operand(grad)
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        weight, matmul, (down, up, low), saved = ctx.weight, ctx.matmul, ctx.adapter, ctx.saved_tensors
+        x, grad = Fp8(*saved) if len(saved) == 2 else next(iter(saved), None), matmul.operand(grad)
         if weight.requires_grad:
-            saved = ctx.saved_tensors
-            matmul.add_weight_gradient(grad, Fp8(*saved) if matmul.fp8 else saved[0], weight)
-        return matmul.input_gradient(grad, weight) if ctx.needs_input_grad[0] else None, None, None
+            matmul.add_weight_gradient(grad, x, weight)
+        grad_x = matmul.input_gradient(grad, weight) if ctx.needs_input_grad[0] else None
+        if low is None:
+            return grad_x, None, None, None, None
+        grad_low = matmul.thin(grad, up)
+        if grad_x is not None:
+            grad_x.addmm_(grad_low, down)
+        return grad_x, None, None, matmul.thin_transposed(x, grad_low).t(), matmul.thin_transposed(grad, low)

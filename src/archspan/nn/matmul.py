@@ -7,7 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from archspan.kernels.fp8 import Fp8, cast_rows, cast_weight, scale_for, scaled_matmul, transpose_pair
+from archspan.kernels.fp8 import E4M3, Fp8, cast_rows, cast_weight, transpose_pair, weight_scale
+from archspan.kernels.matmul import add_matmul, scaled_matmul, thin_matmul
 from archspan.parallel.weight import Weight
 
 
@@ -35,6 +36,14 @@ class Matmul:
         else:
             total.add_(grad.t() @ x) if written else total.copy_(grad.t() @ x)
 
+    def thin(self, x: Tensor, other: Tensor) -> Tensor:
+        """`x @ other`, for an operand and an adapter's few columns."""
+        return x @ other
+
+    def thin_transposed(self, x: Tensor, other: Tensor) -> Tensor:
+        """`x.T @ other`, likewise."""
+        return x.t() @ other
+
 
 @dataclass(frozen=True)
 class Fp8Matmul(Matmul):
@@ -52,15 +61,22 @@ class Fp8Matmul(Matmul):
 
     def input_gradient(self, grad: Fp8, weight: Weight) -> Tensor:  # type: ignore[override]
         bits, scales = self._cast(weight, transposed=True)
-        return scaled_matmul(grad.bits, bits, grad.scale, scales, fast=True)
+        # The logits' gradient has one large term among many tiny ones, which a fast sum would drop.
+        return scaled_matmul(grad.bits, bits, grad.scale, scales, fast=grad.bits.dtype == E4M3)
 
     def add_weight_gradient(self, grad: Fp8, x: Fp8, weight: Weight) -> None:  # type: ignore[override]
         total, written = weight.gradient()
         grad_bits, x_bits, scale = transpose_pair(grad, x)
-        product = torch.empty_like(total) if written else total
-        scaled_matmul(grad_bits, x_bits, scale, _one(scale.device), out=product)
         if written:
-            total += product
+            add_matmul(total, grad_bits, x_bits, scale)
+        else:
+            scaled_matmul(grad_bits, x_bits, scale, _one(scale.device), out=total)
+
+    def thin(self, x: Fp8, other: Tensor) -> Tensor:  # type: ignore[override]
+        return (thin_matmul(x.bits, other) * x.scale).to(other.dtype)
+
+    def thin_transposed(self, x: Fp8, other: Tensor) -> Tensor:  # type: ignore[override]
+        return thin_matmul(x.bits.t(), (other * x.scale).to(other.dtype)).to(other.dtype)
 
     def _cast(self, weight: Weight, transposed: bool) -> tuple[Tensor, Tensor]:
         """The weight's bits, and its scale repeated for each of their rows."""
@@ -69,7 +85,7 @@ class Fp8Matmul(Matmul):
         if bits is None:
             source, scale = (weight.data, kept.scale) if kept.upright is None else (kept.upright, _one(weight.device))
             bits = cast_weight(source, scale, not transposed, transposed)[transposed]
-        return bits, kept.scales[: weight.shape[transposed]]  # type: ignore[return-value]
+        return bits, kept.scales[:, : weight.shape[transposed]]  # type: ignore[return-value]
 
     def _keep(self, weight: Weight) -> "_Kept":
         upright, transposed, scale = None, None, weight.scale
@@ -78,10 +94,10 @@ class Fp8Matmul(Matmul):
             if self.copies == 2:
                 transposed = cast_weight(upright, _one(weight.device), False, True)[1]
         else:
-            scale = scale_for(torch.linalg.vector_norm(weight.data, torch.inf))
+            scale = weight_scale(weight.data)
             if self.copies:
                 upright, transposed = cast_weight(weight.data, scale, True, self.copies == 2)
-        return _Kept(upright, transposed, scale, scale.repeat(max(weight.shape)))
+        return _Kept(upright, transposed, scale, scale.expand(1, max(weight.shape)).contiguous())
 
 
 class _Kept(NamedTuple):

@@ -39,9 +39,6 @@ class Weight(nn.Parameter):
         weight.scale = weight.derived = None
         return weight
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
-        return f"Weight({', '.join(box.name for box in self.boxes)}, {self.local_shape})"
-
     @property
     def decays(self) -> bool:
         return len(self.local_shape) > 1

@@ -1,0 +1,41 @@
+"""Muon's updates are those of torch.optim.Muon on the layers' matrices, and of AdamW on the rest."""
+
+import torch
+
+from archspan.engine.muon import orthogonalized
+from tests.reference import loss_and_gradients, open_engine, random_samples
+from tests.small import QWEN3, distance
+
+
+def test_the_iteration_is_its_polynomial_on_the_singular_values():
+    for shape in ((24, 40), (40, 24)):
+        matrix = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+        u, s, v = torch.linalg.svd(matrix.double() / matrix.norm(), full_matrices=False)
+        for _ in range(5):
+            s = 3.4445 * s - 4.7750 * s**3 + 2.0315 * s**5
+        assert distance(orthogonalized(matrix), u * s @ v) < 1e-5
+
+
+def test_updates_agree_with_pytorch():
+    """In bf16, which is the only precision of PyTorch's iteration."""
+    engine = open_engine(
+        {"model.config": QWEN3, "optimizer.name": "muon", "optimizer.clip": 0, "train.precision": "bf16"}
+    )
+    ours = {box.name: tensor.view(box.whole) for box, tensor in engine.state()["weights"]}
+    start, theirs = ({name: tensor.clone() for name, tensor in ours.items()} for _ in range(2))
+    matrices = [weight for name, weight in theirs.items() if name.endswith("proj.weight")]
+    rest = [{"params": [w], "weight_decay": 0.1 * (w.ndim > 1)} for name, w in theirs.items() if "proj" not in name]
+    optimizers = [
+        torch.optim.Muon(matrices, lr=0.01, weight_decay=0.1, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW(rest, lr=0.01, betas=(0.9, 0.95)),
+    ]
+    for update in (1, 2, 3):
+        _, gradients = loss_and_gradients(engine, random_samples([(100 + update,)] * 4))
+        engine.optimizer.step(0.01, 1.0, update)
+        for name, weight in theirs.items():
+            weight.grad = gradients[name]
+        for optimizer in optimizers:
+            optimizer.step()
+    for name in ours:
+        assert distance(ours[name] - start[name], theirs[name] - start[name]) < 1e-4
+    assert {box.name for box, _ in engine.state()["square"]} == {name for name in ours if "proj" not in name}
