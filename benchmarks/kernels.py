@@ -100,7 +100,7 @@ def cases(rows, hidden, inner, heads):
     yield "scale", 2 * weight.numel(), lambda: fp8_triton.weight_scale(weight), {}, []
     yield "squares", 2 * weight.numel(), lambda: adamw_triton.sum_of_squares(weight.view(-1)), {}, []
 
-    state, step = [normal(2 * inner, hidden).abs() for _ in range(4)], AdamStep(1.0, 0.99, 1e-3, 2.0, 0.9, 0.95, 1e-8)
+    state, step = [normal(2 * inner, hidden).abs() for _ in range(4)], AdamStep(one, 0.99, 1e-3, 2.0, 0.9, 0.95, 1e-8)
     strips = options(ROWS=(2, 4, 8), COLUMNS=(256, 1024), num_warps=(4, 8))
     yield (
         "adamw",

@@ -20,7 +20,9 @@ def run(tmp_path_factory):
     save_reference(folder / "model", SIZES | {"model_type": "mistral", "sliding_window": 5})
     config = json.loads((folder / "model/config.json").read_text())
     (folder / "mistral.json").write_text(json.dumps(config))
-    (folder / "model/config.json").write_text(json.dumps(config | {"model_type": "local", "sliding_window": None, "local_span": 5}))
+    (folder / "model/config.json").write_text(
+        json.dumps(config | {"model_type": "local", "sliding_window": None, "local_span": 5})
+    )
 
     settings = run_settings(folder / "run", "tables:4", {}, ranks=2, plugins=["tests.plugin"], optimizer__lr=0.0)
     settings |= {"model.path": str(folder / "model"), "data.seq_len": 24, "train.global_batch": 4}

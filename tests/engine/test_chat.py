@@ -14,10 +14,15 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def test_packed_conversations_give_the_loss_of_each_alone(assets, tmp_path):
     rows = (assets / "data/gsm8k/train.jsonl").read_text().splitlines()[:7]
-    model, tokenizer = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32), AutoTokenizer.from_pretrained(MODEL)
+    model, tokenizer = (
+        AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32),
+        AutoTokenizer.from_pretrained(MODEL),
+    )
     total, count = 0, 0
     for row in map(json.loads, rows):
-        prompt = tokenizer.apply_chat_template([{"role": "user", "content": row["question"]}], add_generation_prompt=True)
+        prompt = tokenizer.apply_chat_template(
+            [{"role": "user", "content": row["question"]}], add_generation_prompt=True
+        )
         answer = tokenizer.encode(row["answer"] + "<|im_end|>")
         with torch.no_grad():
             logits = model(torch.tensor([prompt["input_ids"] + answer])).logits[0, -len(answer) - 1 : -1]

@@ -108,8 +108,8 @@ def train(*job):
         numbers = [range(7 * step, 7 * step + 7) for step in range(STEPS)]
         for step, batch in enumerate(engine.loader.batches(SAMPLES.__getitem__, numbers), 1):
             totals = engine.gradient(batch, "")
-            engine.optimizer.step(1e-3, totals.grad_norm, step)
-            steps.append(totals[:2])
+            engine.optimizer.step(1e-3, totals.norm, step)
+            steps.append((totals.loss, totals.grad_norm))
         steps.append((engine.mean_loss(engine.loader.batches(SAMPLES.__getitem__, numbers)), 0))
         return steps, [(box, tensor.cpu().numpy()) for box, tensor in engine.state()["weights"]]
 

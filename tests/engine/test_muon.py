@@ -31,7 +31,7 @@ def test_updates_agree_with_pytorch():
     ]
     for update in (1, 2, 3):
         _, gradients = loss_and_gradients(engine, random_samples([(100 + update,)] * 4))
-        engine.optimizer.step(0.01, 1.0, update)
+        engine.optimizer.step(0.01, torch.ones((), device=start["model.norm.weight"].device), update)
         for name, weight in theirs.items():
             weight.grad = gradients[name]
         for optimizer in optimizers:

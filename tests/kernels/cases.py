@@ -45,10 +45,14 @@ def calls(dtype, in_fp8, device):
         yield f"rope back {heads}", rope.rope_backward, (qkv, grads, *how, 1e-6, in_fp8)
 
     yield "squares", adamw.sum_of_squares, (normal(40000),)
-    step = adamw.AdamStep(clip=0.5, keep=0.99, size=0.01, correction=3.0, beta1=0.9, beta2=0.95, eps=1e-8)
+    step = adamw.AdamStep(
+        clip=torch.tensor(0.5, device=device), keep=0.99, size=0.01, correction=3.0, beta1=0.9, beta2=0.95, eps=1e-8
+    )
     for shape, copy in (((7, 600), None), ((33, 1), torch.empty(33, 1, dtype=torch.bfloat16, device=device))):
         state = normal(*shape), normal(*shape), normal(*shape), normal(*shape).abs()
         yield f"adamw {shape}", adamw.adamw, (*state, copy, step, Noise.of("key", 2**31 - 3, 17))
+    skipped = step._replace(clip=step.clip * torch.nan)
+    yield "adamw skipped", adamw.adamw, (*state, None, skipped, Noise.of("key", 0, 0))
 
     if in_fp8:
         a, b = normal(208, 144, spread=True), normal(208, 48, spread=True)

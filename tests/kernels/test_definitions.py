@@ -42,7 +42,7 @@ def test_a_cast_keeps_a_value_non_finite(bad):
 
 def test_updates_far_below_bf16s_spacing_add_up():
     master, mean, square = (torch.full((64, 256), value, dtype=torch.bfloat16) for value in (1.0, 1.0, 1.0))
-    step = AdamStep(clip=1.0, keep=1.0, size=1e-4, correction=1.0, beta1=0.9, beta2=0.95, eps=0.0)
+    step = AdamStep(clip=torch.ones(()), keep=1.0, size=1e-4, correction=1.0, beta1=0.9, beta2=0.95, eps=0.0)
     for update in range(100):
         adamw(master, torch.ones_like(master), mean, square, None, step, Noise.of(str(update), 0, 0))
     assert master.float().mean().item() == pytest.approx(1 - 100 * 1e-4, abs=2e-4)

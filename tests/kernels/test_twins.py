@@ -25,7 +25,7 @@ def outcome(function, arguments):
     """What it returns or, if that is nothing, what it left in its arguments."""
     arguments = tree_map_only(torch.Tensor, lambda x: x if isinstance(x, Fp8) else x.clone(), arguments)
     result = function(*arguments)
-    return [x for x in tree_leaves(arguments if result is None else result) if isinstance(x, torch.Tensor)]
+    return [x for x in tree_leaves(arguments[:5] if result is None else result) if isinstance(x, torch.Tensor)]
 
 
 @pytest.mark.parametrize("mode", MODES)

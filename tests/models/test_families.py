@@ -32,15 +32,34 @@ LONGER = {"factor": 4.0, "original_max_position_embeddings": 32, "rope_theta": 5
 WINDOWS = {"use_sliding_window": True, "sliding_window": 11, "max_window_layers": 1}
 MODELS = {
     "qwen3-tied": {"model_type": "qwen3", "head_dim": 32, "tie_word_embeddings": True, "rope_theta": 1e6},
-    "qwen3-bias-window": {"model_type": "qwen3", "head_dim": 16, "attention_bias": True, "rms_norm_eps": 0.01, **WINDOWS},
+    "qwen3-bias-window": {
+        "model_type": "qwen3",
+        "head_dim": 16,
+        "attention_bias": True,
+        "rms_norm_eps": 0.01,
+        **WINDOWS,
+    },
     "qwen2-yarn": {"model_type": "qwen2", "rope_parameters": {"rope_type": "yarn", **LONGER}},
     "qwen2-tied-window": {"model_type": "qwen2", "tie_word_embeddings": True, **WINDOWS},
-    "llama3": {"model_type": "llama", "rope_parameters": {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **LONGER}},
-    "llama-yarn-tied": {"model_type": "llama", "tie_word_embeddings": True, "rope_parameters": {"rope_type": "yarn", "beta_fast": 8.0, **LONGER}},
-    "llama-bias-padding": {"model_type": "llama", "attention_bias": True, "mlp_bias": True, "pad_token_id": 32, "rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}},
+    "llama3": {
+        "model_type": "llama",
+        "rope_parameters": {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **LONGER},
+    },
+    "llama-yarn-tied": {
+        "model_type": "llama",
+        "tie_word_embeddings": True,
+        "rope_parameters": {"rope_type": "yarn", "beta_fast": 8.0, **LONGER},
+    },
+    "llama-bias-padding": {
+        "model_type": "llama",
+        "attention_bias": True,
+        "mlp_bias": True,
+        "pad_token_id": 32,
+        "rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4},
+    },
     "mistral-window": {"model_type": "mistral", "sliding_window": 11},
     "mistral-tied": {"model_type": "mistral", "sliding_window": None, "tie_word_embeddings": True},
-}  # fmt: skip
+}
 
 
 @pytest.fixture(params=MODELS)

@@ -1,8 +1,6 @@
 """A job's stages and optimizer on this rank, with what the training loop asks of them."""
 
-import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
 
 import torch
 
@@ -12,11 +10,12 @@ from archspan.checkpoint.tensors import Random, Tensors
 from archspan.config.rules import Placement
 from archspan.config.schema import Settings
 from archspan.engine.batch import Batch, Loader
-from archspan.engine.memory import affordable_fp8_copies, peak_bytes
+from archspan.engine.memory import default_fp8_copies
 from archspan.engine.objectives import OBJECTIVES
 from archspan.engine.optimizer import Optimizer
 from archspan.engine.runner import Runner
 from archspan.engine.stages import Stages, Storage
+from archspan.engine.totals import Totals
 from archspan.engine.tower import LanguageModel, Tower
 from archspan.models import Decoder
 from archspan.nn.block import Parts
@@ -29,19 +28,6 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp8": torch.bfloat16, 
 MOMENTS: tuple[Kind, ...] = ("mean", "square")
 
 
-class Totals(NamedTuple):
-    """What every rank knows after a step's passes."""
-
-    loss: float
-    grad_norm: float
-    peak_bytes: float  # of the fullest rank
-    flags: list[bool]  # those that any rank raised
-
-    @property
-    def finite(self) -> bool:
-        return math.isfinite(self.grad_norm) and math.isfinite(self.loss)
-
-
 def language_model(decoder: Decoder, settings: Settings, placement: Placement, device: torch.device) -> LanguageModel:
     layout, train = settings.layout, settings.train
     mesh = Mesh(
@@ -50,7 +36,7 @@ def language_model(decoder: Decoder, settings: Settings, placement: Placement, d
     matmul = Matmul()
     if train.precision == "fp8":
         copies = train.fp8_copies
-        matmul = Fp8Matmul(affordable_fp8_copies(placement, settings, device) if copies is None else copies)
+        matmul = Fp8Matmul(default_fp8_copies(placement, settings, device) if copies is None else copies)
     objective = OBJECTIVES.find(train.objective, "train.objective")
     parts = Parts(
         matmul=matmul, head_matmul=matmul if train.fp8_head else Matmul(), lora=settings.lora, objective=objective
@@ -89,14 +75,10 @@ class Engine:
         return state
 
     def gradient(self, batch: Batch, label: str, flags: Callable[[], Sequence[bool]] = tuple) -> Totals:
-        """Runs a step's passes. This is the one place in a step where the host waits for the device."""
-        own = [self.runner.run(batch, True, label), self.optimizer.squared_norm()]
+        """Queues a step's passes. `flags` is asked after them, so that what it says is fresh."""
+        loss, squared_norm = self.runner.run(batch, True, label), self.optimizer.squared_norm()
         self._world.doing = label, "the sum of loss and gradient norm"
-        known = torch.tensor([peak_bytes(self._world.device), *flags()], dtype=torch.float64)
-        row = torch.cat([torch.stack(own), known.to(self._world.device, non_blocking=True)])
-        rows = self._world.devices.gathered(row[None]).cpu()
-        (loss, squared), (peak, *raised) = rows[:, :2].sum(0).tolist(), rows[:, 2:].amax(0).tolist()
-        return Totals(loss, math.sqrt(squared), peak, [bool(flag) for flag in raised])
+        return Totals(loss, squared_norm, flags(), self._world)
 
     def mean_loss(self, batches: Iterable[Batch]) -> float:
         """Over all the batches' targets, without gradients."""

@@ -26,7 +26,7 @@ class Muon:
         held = [(piece.box, buffer.holders.primary) for buffer, piece in self._pieces.values()]
         self._whole = WholeMatrices(held, world.devices, world.hosts)
 
-    def step(self, lr: float, clip: float, update: int) -> None:
+    def step(self, lr: float, clip: Tensor, update: int) -> None:
         beta = self._settings.momentum
 
         def store(target: Tensor, values: Tensor, name: str, shift: int) -> None:

@@ -36,16 +36,17 @@ class Optimizer:
         sums = [sum_of_squares(buffer.gradient) for buffer in self.state if buffer.holders.primary]
         return torch.stack(sums).sum() if sums else torch.zeros((), dtype=torch.float64, device=self._device)
 
-    def step(self, lr: float, norm: float, update: int) -> None:
-        """`norm` is that of the whole gradient, and `update` counts from 1."""
+    def step(self, lr: float, norm: Tensor, update: int) -> None:
+        """`norm` is that of the whole gradient; if it is not finite, nothing changes. `update` counts from 1."""
+        norm = torch.as_tensor(norm, device=self._device)
         settings, (beta1, beta2) = self._settings, self._settings.betas
-        clip = min(1.0, settings.clip / (norm + 1e-6)) if settings.clip else 1.0
+        clip = ((settings.clip or torch.inf) / (norm + 1e-6)).clamp(max=1) + 0 * norm
         plain = AdamStep(clip, 1.0, lr / (1 - beta1**update), 1 / (1 - beta2**update), beta1, beta2, settings.eps)
         decaying = plain._replace(keep=1 - lr * settings.weight_decay)
         for piece, (master, grad, mean, square), copy in self._pieces:
             step = decaying if piece.weight.decays else plain
             adamw(master, grad, mean, square, copy, step, piece.box.noise(self._seed, update))
-        if self._muon is not None:
+        if self._muon is not None and norm.isfinite():
             self._muon.step(lr, clip, update)
         for buffer in self.state:
             buffer.changed()

@@ -10,7 +10,7 @@ from archspan.kernels.noise import Noise, round_stochastically
 
 
 class AdamStep(NamedTuple):
-    clip: float  # multiplies the gradient
+    clip: Tensor  # multiplies the gradient; where it is NaN, nothing is updated
     keep: float  # multiplies the weights: 1 - lr * weight_decay
     size: float  # lr over the first moment's bias correction
     correction: float  # the reciprocal of the second moment's bias correction
@@ -29,6 +29,8 @@ def adamw(
     master: Tensor, grad: Tensor, mean: Tensor, square: Tensor, copy: Tensor | None, step: AdamStep, noise: Noise
 ) -> None:
     """Updates matrices of one shape in place. `copy` receives the new weights in the dtype that layers compute in."""
+    if step.clip.isnan():
+        return
     clipped = grad.float() * step.clip
     new_mean = mean.float().lerp(clipped, 1 - step.beta1)
     new_square = square.float().lerp(clipped.square_(), 1 - step.beta2)

@@ -42,14 +42,14 @@ def _round(values: tl.tensor, bits: tl.tensor) -> tl.tensor:
 @triton.jit(do_not_specialize=["rows", "row_key", "column_key"])
 def _adamw(
     master: tl.tensor, grad: tl.tensor, mean: tl.tensor, square: tl.tensor, copy: tl.tensor,
-    clip: float, keep: float, size: float, correction: float, rate1: float, rate2: float, eps: float,
+    clip: tl.tensor, keep: float, size: float, correction: float, rate1: float, rate2: float, eps: float,
     row_key: int, column_key: int, rows: int, columns: int, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     across = tl.cdiv(columns, COLUMNS)
     row = row_numbers(tl.program_id(0) // across, ROWS)
     column = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    at, inside = row * columns + column, (row < rows) & (column < columns)
-    clipped = tl.load(grad + at, inside).to(tl.float32) * clip
+    at, inside, factor = row * columns + column, (row < rows) & (column < columns), tl.load(clip)
+    clipped = tl.load(grad + at, inside).to(tl.float32) * factor
     new_mean = tl.load(mean + at, inside).to(tl.float32)
     new_square = tl.load(square + at, inside).to(tl.float32)
     new_master = tl.load(master + at, inside).to(tl.float32)
@@ -60,11 +60,12 @@ def _adamw(
         bits = _mix(_mix(row.to(tl.int32) + row_key) ^ _mix(column + column_key))
         new_master = _round(new_master, bits)
         new_mean, new_square = _round(new_mean, bits >> 16), _round(new_square, bits >> 16)
-    tl.store(master + at, new_master, inside)
-    tl.store(mean + at, new_mean, inside)
-    tl.store(square + at, new_square, inside)
-    if copy is not None:
-        tl.store(copy + at, new_master, inside)
+    if factor == factor:
+        tl.store(master + at, new_master, inside)
+        tl.store(mean + at, new_mean, inside)
+        tl.store(square + at, new_square, inside)
+        if copy is not None:
+            tl.store(copy + at, new_master, inside)
 
 
 def adamw(

@@ -14,7 +14,7 @@ from archspan.kernels.tiles import blocks, power_of_two
 
 # Two programs fit on a multiprocessor, so one's addition hides behind the other's product.
 ADD = {"TILE": 128, "GROUP": 16, "num_warps": 4, "num_stages": 3}
-THIN = {"ROWS": 128, "DEPTH": 128, "num_warps": 4, "num_stages": 3}
+THIN = {"ROWS": 128, "DEPTH": 64, "num_warps": 4, "num_stages": 3}
 THIN_PROGRAMS = 512
 
 

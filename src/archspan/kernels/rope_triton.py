@@ -12,10 +12,11 @@ BACKWARD = {"per_thread": 16}
 
 
 @triton.jit
-def _tile(N: tl.constexpr, HALF: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _tile(N: tl.constexpr, HALF: tl.constexpr, STRIDE: tl.constexpr = 2) -> tuple[tl.tensor, tl.tensor]:
     head = tl.arange(0, triton.next_power_of_2(N))[:, None]
-    column = tl.arange(0, triton.next_power_of_2(HALF))[None, :]
-    return head * 2 * HALF + column, (head < N) & (column < HALF)
+    # Four columns a thread whatever the dtype, so that all tiles have one layout and none goes through shared memory.
+    column = tl.max_contiguous(tl.arange(0, triton.next_power_of_2(HALF)), min(4, HALF & -HALF))[None, :]
+    return head * STRIDE * HALF + column, (head < N) & (column < HALF)
 
 
 @triton.jit
@@ -32,9 +33,10 @@ def _store(out: tl.tensor, first: tl.tensor, second: tl.tensor, N: tl.constexpr,
 
 
 @triton.jit
-def _angles(cos: tl.tensor, sin: tl.tensor, row: tl.tensor, HALF: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    at, inside = _tile(1, HALF)
-    return tl.load(cos + row * HALF + at, inside, 0.0), tl.load(sin + row * HALF + at, inside, 0.0)
+def _repeated(x: tl.tensor, y: tl.tensor, N: tl.constexpr, HALF: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Two vectors [D/2] as tiles. Triton would give a tile of one row a layout of its own, and convert to and fro."""
+    at, inside = _tile(N, HALF, 0)
+    return tl.load(x + at, inside, 0.0).to(tl.float32), tl.load(y + at, inside, 0.0).to(tl.float32)
 
 
 @triton.jit
@@ -48,9 +50,10 @@ def _rotate(
     N: tl.constexpr, HALF: tl.constexpr,
 ) -> None:  # fmt: skip
     first, second = _load(x, N, HALF)
+    cos, sin = _repeated(cos, sin, N, HALF)
     if gain is not None:
         inverse = _inverse_rms(first, second, eps, HALF)
-        first_gain, second_gain = _load(gain, 1, HALF)
+        first_gain, second_gain = _repeated(gain, gain + HALF, N, HALF)
         first, second = first * inverse * first_gain, second * inverse * second_gain
     _store(out, first * cos - second * sin, second * cos + first * sin, N, HALF)
 
@@ -61,7 +64,7 @@ def _rope_forward(
     q: tl.tensor, k: tl.tensor, eps: float, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
-    cos, sin = _angles(cosines, sines, row, HALF)
+    cos, sin = cosines + row * HALF, sines + row * HALF
     x = qkv + row * (HEADS + 2 * KV_HEADS) * 2 * HALF
     _rotate(x, q_gain, q + row * HEADS * 2 * HALF, cos, sin, eps, HEADS, HALF)
     _rotate(x + HEADS * 2 * HALF, k_gain, k + row * KV_HEADS * 2 * HALF, cos, sin, eps, KV_HEADS, HALF)
@@ -87,6 +90,7 @@ def _unrotate(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """Both halves of the heads' gradient, and of each head's part of the gain's."""
     first, second = _load(grad, N, HALF)
+    cos, sin = _repeated(cos, sin, N, HALF)
     first, second = first * cos + second * sin, second * cos - first * sin
     first_part, second_part = first, second
     if gain is not None:
@@ -94,11 +98,17 @@ def _unrotate(
         inverse = _inverse_rms(first_unit, second_unit, eps, HALF)
         first_unit, second_unit = first_unit * inverse, second_unit * inverse
         first_part, second_part = first * first_unit, second * second_unit
-        first_gain, second_gain = _load(gain, 1, HALF)
+        first_gain, second_gain = _repeated(gain, gain + HALF, N, HALF)
         mean = tl.sum(first_part * first_gain + second_part * second_gain, 1, keep_dims=True) / (2 * HALF)
         first = (first * first_gain - first_unit * mean) * inverse
         second = (second * second_gain - second_unit * mean) * inverse
     return first, second, first_part, second_part
+
+
+@triton.jit
+def _store_sums(out: tl.tensor, first: tl.tensor, second: tl.tensor, HALF: tl.constexpr) -> None:
+    column = tl.arange(0, first.shape[1])[:, None]
+    tl.store(out + column + HALF * tl.arange(0, 2)[None, :], tl.sum(tl.join(first, second), 0), column < HALF)
 
 
 @triton.jit
@@ -116,14 +126,14 @@ def _rope_backward(
     KV: tl.constexpr = KV_HEADS * 2 * HALF
     row = tl.program_id(0).to(tl.int64)
     at = row * (Q + 2 * KV)
-    cos, sin = _angles(cosines, sines, row, HALF)
+    cos, sin = cosines + row * HALF, sines + row * HALF
     v1, v2 = _load(grad_v + row * KV, KV_HEADS, HALF)
     q1, q2, q_part1, q_part2 = _unrotate(grad_q + row * Q, qkv + at, q_gain, cos, sin, eps, HEADS, HALF)
     k1, k2, k_part1, k_part2 = _unrotate(grad_k + row * KV, qkv + at + Q, k_gain, cos, sin, eps, KV_HEADS, HALF)
     if q_gain is not None:
         own = partials + row * 4 * HALF
-        _store(own, tl.sum(q_part1, 0, keep_dims=True), tl.sum(q_part2, 0, keep_dims=True), 1, HALF)
-        _store(own + 2 * HALF, tl.sum(k_part1, 0, keep_dims=True), tl.sum(k_part2, 0, keep_dims=True), 1, HALF)
+        _store_sums(own, q_part1, q_part2, HALF)
+        _store_sums(own + 2 * HALF, k_part1, k_part2, HALF)
     factor = 1.0
     if scales is not None:
         scale = scale_for(tl.maximum(tl.max(_larger(q1, q2)), tl.max(_larger(_larger(k1, k2), _larger(v1, v2)))))
