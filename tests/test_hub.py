@@ -92,6 +92,12 @@ def test_only_what_the_model_needs_is_downloaded(server):
     assert fetched() == SMALL | SHARDS | {INDEX}
 
 
+def test_a_cache_that_cannot_be_written_is_named(server, tmp_path):
+    (tmp_path / "hub").touch()
+    with pytest.raises(InputError, match=r"model\.path: cannot write .* HF_HOME"):
+        fetched()
+
+
 def test_pickled_weights_are_refused(server):
     del server.files[INDEX]
     with pytest.raises(InputError, match="pickled weights are never loaded"):

@@ -6,10 +6,12 @@ call goes through `_retried`, and the listing of each repository is kept, which 
 
 import json
 import logging
+import os
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
@@ -44,7 +46,7 @@ log = logging.getLogger(__name__)
 
 def model_folder(name: str, *, key: str, revision: str | None = None, weights: bool = True) -> Path:
     """A local folder as it is, or a hub model's config, tokenizer and safetensors. Errors name the setting `key`."""
-    if (local := Path(name).expanduser()).is_dir():
+    if os.path.isdir(local := Path(name).expanduser()):  # noqa: PTH112, Path raises on a long name
         return local
     repo = Repository(name, "model", key=key, revision=revision)
     wanted = [file for file in repo.files if _describes_model(file)]
@@ -66,16 +68,27 @@ class Repository:
             validate_repo_id(name)
         except errors.HFValidationError:
             raise InputError(f"{key}: {name!r} is neither a folder nor a hub id. Check the path.") from None
-        listing = self._listing()
+        with self._writing():
+            listing = self._listing()
         self.commit: str = listing["commit"]
         self.files: dict[str, tuple[str, int]] = listing["files"]  # the hash of the contents, and the size
         self.subsets: list[dict[str, Any]] = listing["subsets"]  # the `configs` of a data set's card
 
     def download(self, file: str) -> Path:
         """The hub's cache locks each file, so of the processes that share it one downloads and the others wait."""
-        return Path(
-            self._retried(partial(hf_hub_download, self.name, file, repo_type=self.kind, revision=self.commit), PAUSES)
-        )
+        download = partial(hf_hub_download, self.name, file, repo_type=self.kind, revision=self.commit)
+        with self._writing():
+            return Path(self._retried(download, PAUSES))
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise InputError(
+                f"{self.key}: cannot write {self.name} to the hub's cache ({error}). "
+                "Set HF_HOME to a folder that has room, or HF_HUB_OFFLINE=1 to use only what is there."
+            ) from None
 
     def _listing(self) -> dict[str, Any]:
         cache, folder = Path(constants.HF_HUB_CACHE), f"{self.kind}s--{self.name.replace('/', '--')}"

@@ -1,12 +1,17 @@
 import itertools
 import json
+import math
 
+import pyarrow as pa
+import pyarrow.parquet
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from archspan import InputError
+from archspan.config.data import DataSettings
 from archspan.data.chat import pack
+from archspan.data.locations import absolute_paths
 from archspan.data.sample import IGNORED
 from archspan.data.tokenizer import load_tokenizer
 from tests.data.reading import byte_tokenizer, conversations, opened, write_jsonl
@@ -79,6 +84,8 @@ def marked(folder, rows, template=PLAIN, **settings):
         ({"prompt": "a\n\nb", "completion": "c"}, {}),
         ({"prompt": [user("a\n\nb")], "completion": [assistant("c")]}, {}),
         ({"question": "a\n\nb", "answer": "c"}, {}),
+        ({"instruction": "a\n\nb", "input": math.nan, "output": "c"}, {}),
+        ({"instruction": "a", "input": "b", "output": "c", "prompt": "all of it again"}, {"prompt": "instruction"}),
         ({"q": "a\n\nb", "a": "c", "messages": []}, {"prompt": "q", "completion": "a"}),
         ({"dialog": [user("a\n\nb"), assistant("c")]}, {"messages": "dialog"}),
     ],
@@ -128,6 +135,28 @@ def test_tool_calls_are_learned_and_their_results_are_not(tmp_path):
     assert marked(tmp_path, [TOOL_USE, sharegpt]) == [expected] * 2
 
 
+def test_a_result_that_the_template_writes_inside_the_call_is_not_learned(tmp_path):
+    result = "{% if m.tool_calls and loop.nextitem %}[{{ loop.nextitem.content }}]{% endif %}"
+    turn = "[{{ m.role }}]{{ m.content }}" + CALLS + "{{ eos_token }}" + result
+    template = "{% for m in messages %}{% if m.role != 'tool' %}" + turn + "{% endif %}{% endfor %}" + PROMPT
+    assert marked(tmp_path, [TOOL_USE | {"tools": None}], template) == [
+        f"[user]up$[assistant]*{CALLED}$*[ok][assistant]*done$*"
+    ]
+
+
+def test_tool_calls_in_parquet_dont_gain_each_others_arguments(tmp_path):
+    calls = [{"name": "f", "arguments": arguments} for arguments in ({"x": 1}, {"y": 2})]
+    rows = [{"messages": [user("a"), assistant("", tool_calls=[call])]} for call in calls]
+    pyarrow.parquet.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
+    assert opened(tmp_path / "a.parquet").fingerprint == opened(write_jsonl(tmp_path / "a.jsonl", rows)).fingerprint
+
+
+def test_a_template_in_place_of_its_files_name_is_refused(tmp_path):
+    data = absolute_paths(DataSettings(chat_template=PLAIN * 2))
+    with pytest.raises(InputError, match=r"data\.chat_template: .* Check the path"):
+        opened(write_jsonl(tmp_path / "a.jsonl", [TOOL_USE]), chat_template=data.chat_template)
+
+
 def test_a_template_that_prints_the_date_gives_the_same_samples_every_day(tmp_path):
     (text,) = marked(tmp_path, [{"prompt": "a", "completion": "b"}], "{{ strftime_now('%d %b %Y') }}" + PLAIN)
     assert text.startswith("01 Jan 2025[user]")
@@ -137,6 +166,17 @@ def test_a_template_that_prints_the_date_gives_the_same_samples_every_day(tmp_pa
     ("row", "template", "message"),
     [
         (TOOL_USE, PLAIN.replace(CALLS, ""), "drops tool calls"),
+        ({"messages": [user("a"), assistant("I fly", tool_calls=[CALL])]}, UNCLOSED, "drops tool calls"),
+        (TOOL_USE, PLAIN.replace("in messages", "in messages if m.role != 'tool'"), "drops a tool turn"),
+        (
+            {"system": "s", "prompt": "a", "completion": "b"},
+            PLAIN.replace("in messages", "in messages if m.role != 'system'"),
+            "drops a system turn",
+        ),
+        ({"instruction": "a", "question": "b", "answer": "c"}, PLAIN, r"'question'.*data\.fields\.prompt"),
+        ({"prompt": "a", "completion": math.nan}, PLAIN, "found neither"),
+        ({"messages": [user("a"), assistant(math.nan)]}, PLAIN, "content must be a string"),
+        ({"messages": [user("a"), assistant("b", weight="0")]}, PLAIN, "the weight '0'"),
         (TOOL_USE, PLAIN.replace(TOOLS, ""), "drops the list of tools"),
         ({"messages": [user("a"), user("b"), assistant("c")]}, STRICT, r"fails \(roles must alternate"),
         ({"messages": [user("a")]}, PLAIN, "no assistant's turn"),

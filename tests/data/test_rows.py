@@ -2,6 +2,7 @@ import csv
 import gzip
 import io
 import json
+import os
 
 import pyarrow as pa
 import pyarrow.parquet
@@ -26,9 +27,10 @@ def table(delimiter, header=("id", "text")):
     return out.getvalue()
 
 
-def parquet():
+def parquet(texts=TEXTS):
     out = io.BytesIO()
-    pyarrow.parquet.write_table(pa.Table.from_pylist(ROWS), out, row_group_size=2)
+    times = pa.array(range(len(texts)), pa.timestamp("ns"))
+    pyarrow.parquet.write_table(pa.table({"time": times, "text": texts}), out, row_group_size=2)
     return out.getvalue()
 
 
@@ -85,6 +87,34 @@ def test_a_folder_with_training_and_test_files_needs_a_choice(tmp_path):
     assert [bytes(source[0].tokens.tolist()) for source in (data.sources[0], data.validation)] == [b"abc", b"def"]
 
 
+def test_a_split_refuses_a_file_that_is_named_for_another_too(tmp_path):
+    (tmp_path / "training").mkdir()
+    for split in ("train", "test"):
+        write_jsonl(tmp_path / f"training/{split}.jsonl", [split])
+    with pytest.raises(InputError, match=r"training/test\.jsonl .* train and test"):
+        opened(tmp_path, seq_len=2, split="train")
+
+
+def test_what_cannot_be_reached_is_refused_and_not_passed_over(tmp_path, monkeypatch):
+    write_jsonl(tmp_path / "a.jsonl", ["text"])
+    (tmp_path / "b.jsonl").symlink_to(tmp_path / "unmounted")
+    with pytest.raises(InputError, match=r"b\.jsonl is not readable"):
+        opened(tmp_path / "*.jsonl", seq_len=2)
+    with pytest.raises(InputError, match="name too long"):
+        opened("a" * 300)
+
+    def scandir(path, scandir=os.scandir):
+        if path.endswith("locked"):
+            raise PermissionError(13, "Permission denied", path)
+        return scandir(path)
+
+    (tmp_path / "b.jsonl").unlink()
+    (tmp_path / "locked").mkdir()
+    with monkeypatch.context() as patch, pytest.raises(InputError, match=r"Permission denied.*locked"):
+        patch.setattr(os, "scandir", scandir)
+        opened(tmp_path, seq_len=2)
+
+
 values = st.recursive(
     st.text() | st.booleans() | st.integers(), lambda inner: st.lists(inner, max_size=3), max_leaves=4
 )
@@ -120,6 +150,8 @@ def test_a_json_array_is_streamed_whatever_the_blocks_cut(tmp_path_factory, item
         ("a.txt.gz", gzip.compress(bytes(range(32, 127)) * 9999, mtime=0)[:-99], r"a\.txt\.gz: cannot be read"),
         ("a.jsonl.zst", b"not zstd", r"a\.jsonl\.zst: cannot be read"),
         ("a.parquet", parquet()[:-9], r"a\.parquet: cannot be read"),
+        ("a.parquet", parquet(pa.array([b"caf\xe9"]).view(pa.string())), r"a\.parquet: cannot be read"),
+        ("a.csv", b"text,content\na,b\n", r"line 2: any of \['text', 'content'\].*data\.fields\.text"),
         ("a.pdf", b"%PDF", "known format"),
         ("a.jsonl", b"\n", "is empty"),
         ("a.txt", b"", "is empty"),

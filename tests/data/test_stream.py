@@ -85,6 +85,19 @@ def test_a_fraction_of_one_long_document_is_its_end(tmp_path):
     assert [sample.targets.tolist() for sample in data.validation] == [[ord("b")] * 98 + [END]]
 
 
+@pytest.mark.parametrize("write", [lambda path: write_jsonl(path, ["text"]), lambda path: write_pair(path, [[1] * 5])])
+def test_validation_files_among_the_training_files_are_refused(tmp_path, caplog, write):
+    write(tmp_path / "corpus.jsonl"), write(tmp_path / "val.jsonl")
+    held_out = str(tmp_path / "val.*")
+    for path in (tmp_path, tmp_path / "*", {"mock": 1, tmp_path: 1}):
+        with pytest.raises(InputError, match=r"data\.validation: .*/val\S* is also trained on"):
+            opened(path, seq_len=2, validation=held_out)
+    opened(tmp_path / "corpus.*", seq_len=2, validation=held_out)
+    assert not caplog.text
+    opened(held_out, seq_len=2, validation=held_out)
+    assert "says nothing of unseen data" in caplog.text
+
+
 def test_mock_is_endless_and_needs_no_tokenizer():
     data = open_data(DataSettings(path="mock", validation=0.1), tokenizer=pytest.fail, vocab_size=50, seed=0)
     one, other = data.stream()[10**12], data.stream()[0]

@@ -94,6 +94,11 @@ def test_a_broken_row_leaves_no_pair(tmp_path):
     assert not list(tmp_path.glob("out.[bip]*"))
 
 
+def test_a_folder_is_no_prefix(tmp_path):
+    with pytest.raises(InputError, match="out is a folder"):
+        tokenize("pydoc", f"{tmp_path}/tokens/")
+
+
 def test_a_second_job_on_the_same_prefix_is_refused(tmp_path):
     with FileLock(tmp_path / "out.lock"), pytest.raises(InputError, match="another job is writing"):
         tokenize("pydoc", tmp_path / "out")

@@ -26,7 +26,7 @@ from archspan.data.files import Corpus, Location
 from archspan.data.indexed import IndexedWriter
 from archspan.errors import InputError
 
-VERSION = 1
+VERSION = 2
 """Part of every cache key. It goes up when the same input would give other tokens."""
 BATCH = 8 * PIECE * min(cpu_count() or 1, 32)
 """Characters."""

@@ -65,7 +65,7 @@ class Columns:
         for purpose, names in self._plan.items():
             if len(names) > 1:
                 found[purpose] = "\n".join(as_text(row.value[name], name, row.where) for name in names)
-            elif (value := row.value[names[0]]) is not None:
+            elif (value := row.value[names[0]]) is not None and value == value:  # pandas writes an empty cell as NaN
                 found[purpose] = value
         return found
 
@@ -84,10 +84,15 @@ class Columns:
             return plan
         taken = {name for names in plan.values() for name in names}
         shadowed = ("text", "messages") if plan.keys() & {"prompt", "completion"} else ()
+        guessed = {}
         for purpose, usual in USUAL_NAMES.items():
             found = [c for c in map(column, usual) if c is not None and c not in taken]
             if found and purpose not in self.named and purpose not in shadowed:
-                plan[purpose] = found[:1]
+                plan[purpose], guessed[purpose] = found[:1], found
+        exchange = ("prompt", "input", "completion") if "completion" in plan else ()
+        for purpose in ("messages",) if "messages" in plan else exchange or ("text",):
+            if len(rivals := guessed.get(purpose, [])) > 1:
+                raise InputError(f"{where}: any of {rivals} could be the {purpose}. Choose with data.fields.{purpose}.")
         return plan
 
 
@@ -113,7 +118,7 @@ def read_documents(row: Row, columns: Columns) -> list[Text] | list[Conversation
 
 
 def as_text(value: Any, what: str, where: str) -> str:
-    if isinstance(value, int | float) and not isinstance(value, bool):
+    if isinstance(value, int | float) and not isinstance(value, bool) and value == value:  # which NaN is not
         return str(value)
     if not isinstance(value, str):
         raise InputError(f"{where}: {what} must be a string, not {value!r:.60}. Mend or remove the row.")
@@ -134,6 +139,8 @@ def as_message(turn: Any, where: str) -> Message:
     speaker = str(turn.pop("role", None) or turn.pop("from", None)).strip().lower()
     if speaker not in ROLES:
         raise InputError(f"{where}: a turn has the role {speaker!r}. Use system, user, assistant or tool.")
+    if turn.get("weight", 1) not in (0, 1):
+        raise InputError(f"{where}: a turn has the weight {turn['weight']!r}. Use the number 0 or 1.")
     content = turn.pop("content", turn.pop("value", None))
     calls = turn.pop("tool_calls", None) or turn.pop("function_call", None)
     if speaker == "function_call":

@@ -19,7 +19,7 @@ from archspan.hub import Repository
 
 HUB = "hf://"
 HUB_PATH = re.compile(r"hf://datasets/(?P<name>[^/@]+/[^/@]+)(@(?P<revision>refs/\w+/\w+|[^/]+))?/?(?P<inner>.*)")
-NOT_DATA = re.compile(r"(readme|licen[cs]e)(\.md|\.txt)?|dataset_(infos?|dict)\.json", re.IGNORECASE)
+NOT_DATA = re.compile(r"(readme|licen[cs]e)(\.md|\.txt)?|dataset_(infos?|dict)\.json|lost\+found", re.IGNORECASE)
 SPLIT_WORDS = {"train": "train|training", "validation": "validation|valid|val|dev", "test": "test|testing"}
 
 log = logging.getLogger(__name__)
@@ -62,7 +62,10 @@ def find_files(location: Location) -> Corpus | list[Path]:
     """Files of rows, or the prefixes of .bin/.idx pairs."""
     if location.path.startswith(HUB):
         return _on_hub(location)
-    paths = _local(location)
+    try:
+        paths = _local(location)
+    except OSError as error:
+        raise InputError(f"{location.key}: cannot be read ({error}). Check the path and its permissions.") from None
     prefixes = list(dict.fromkeys(path.with_suffix("") for path in paths if _is_indexed(path.name)))
     others = [path for path in paths if not _is_indexed(path.name)]
     if not others:
@@ -79,7 +82,7 @@ def find_files(location: Location) -> Corpus | list[Path]:
 
 def _local(location: Location) -> list[Path]:
     path = Path(location.path).expanduser()
-    if os.path.isfile(path):  # noqa: PTH113, Path raises on a long name
+    if path.is_file():
         found = [path]
     elif indexed := [file for file in pair(path) if file.is_file()]:
         found = indexed
@@ -88,7 +91,7 @@ def _local(location: Location) -> list[Path]:
     else:
         matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207, Path takes no absolute glob
         inside = (match / name for match in matches if match.is_dir() for name in _files_under(match))
-        files = {*inside, *(match for match in matches if match.is_file() and not _is_clutter(match.name))}
+        files = {*inside, *(match for match in matches if not match.is_dir() and not _is_clutter(match.name))}
         found = list(map(Path, _readable(sorted(map(str, files)))))
         if not matches:
             raise InputError(
@@ -101,7 +104,7 @@ def _local(location: Location) -> list[Path]:
             f"{', '.join(TEXT_READERS)} (or any of those with .gz or .zst), .parquet, or .bin and .idx."
         )
     if locked := [file for file in found if not os.access(file, os.R_OK)]:
-        raise InputError(f"{location.key}: {locked[0]} is not readable. Check its permissions.")
+        raise InputError(f"{location.key}: {locked[0]} is not readable. Check its permissions, or where it links to.")
     return found
 
 
@@ -120,7 +123,12 @@ def _is_clutter(name: str) -> bool:
 
 
 def _files_under(folder: Path) -> list[str]:
-    paths = (Path(parent, name) for parent, _, names in os.walk(folder, followlinks=True) for name in names)
+    def fail(error: OSError) -> None:
+        if not _is_clutter(os.path.relpath(error.filename, folder)):
+            raise error  # which `os.walk` would pass over, with the folder's files
+
+    walk = os.walk(folder, onerror=fail, followlinks=True)
+    paths = (Path(parent, name) for parent, _, names in walk for name in names)
     return sorted(name for path in paths if not _is_clutter(name := path.relative_to(folder).as_posix()))
 
 
@@ -154,6 +162,11 @@ def _splits(names: list[str]) -> list[str]:
 
 def _of_split(names: list[str], split: str, location: Location) -> list[str]:
     if chosen := [name for name in names if _is_of_split(name, split)]:
+        if split in SPLIT_WORDS and (both := [name for name in chosen if len(_splits([name])) > 1]):
+            raise InputError(
+                f"{location.key}: {both[0]} in {location.path} is named for the splits "
+                f"{' and '.join(_splits(both[:1]))}. Choose files with a glob instead of {location.split_key}."
+            )
         return chosen
     if split == "train" and not _splits(names):
         return names
@@ -185,10 +198,12 @@ def _on_hub(location: Location) -> Corpus:
             f"{f' in the subset {location.subset!r}' if location.subset else ''}. Check its files on the hub."
         )
 
-    def rows(name: str, on_read: Callable[[int], None]) -> Iterator[Row]:
-        yield from read_rows(repo.download(name), f"{HUB}datasets/{repo.name}/{name}", on_read)
+    root = f"{HUB}datasets/{repo.name}/"
 
-    files = [RowFile(name, repo.files[name][1], partial(rows, name)) for name in names]
+    def rows(name: str, on_read: Callable[[int], None]) -> Iterator[Row]:
+        yield from read_rows(repo.download(name), root + name, on_read)
+
+    files = [RowFile(root + name, repo.files[name][1], partial(rows, name)) for name in names]
     return Corpus(files, lambda _: fingerprint([(repo.files[name][0], format_of(name)) for name in names]))
 
 

@@ -45,7 +45,7 @@ def read_rows(path: Path, name: str, on_read: Callable[[int], None] = lambda _: 
             # Bad bytes are let through here so that `require_unicode` can say which line they are on.
             text = io.TextIOWrapper(io.BufferedReader(stream, BLOCK), encoding="utf-8-sig", errors="surrogateescape")
             yield from TEXT_READERS[str(suffix)](text, name)
-    except (OSError, pa.ArrowException) as error:
+    except (OSError, ValueError, OverflowError, pa.ArrowException) as error:
         raise _unreadable(name, error) from None
 
 
@@ -212,11 +212,20 @@ def _parquet(path: Path, name: str, on_read: Callable[[int], None]) -> Iterator[
     size, number = path.stat().st_size, 0
     # With a buffer, a row group is streamed instead of being read whole.
     with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-        for batch in file.iter_batches(batch_size=256, use_threads=False):
+        # Times are never text, and Python cannot hold all of them.
+        wanted = [column.name for column in file.schema_arrow if not pa.types.is_temporal(column.type)]
+        for batch in file.iter_batches(batch_size=256, columns=wanted, use_threads=False):
             for columns in batch.to_pylist():
                 number += 1
-                yield Row(f"{name}, row {number}", columns)
+                yield Row(f"{name}, row {number}", {key: _without_nulls(value) for key, value in columns.items()})
             on_read(size * number // file.metadata.num_rows)
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives each object the keys of all the others, which a model would learn to write in its tool calls."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 TEXT_READERS = {

@@ -37,6 +37,9 @@ ENDLESS = sys.maxsize
 SCAN_BYTES = 1 << 30
 """How much of a blend's .bin files is searched for ids beyond the vocabulary before the first step."""
 
+Found = Corpus | list[Path] | Source
+"""Rows to tokenize, the prefixes of indexed pairs, or ready samples."""
+
 
 @dataclass(frozen=True)
 class Rows:
@@ -106,8 +109,7 @@ class Opener:
         self.data, self._load_tokenizer, self.vocab_size = data, tokenizer, vocab_size
         self._chat_encoder: ChatEncoder | None = None
 
-    def find(self, location: Location) -> Corpus | list[Path] | Source:
-        """Rows to tokenize, the prefixes of indexed pairs, or ready samples."""
+    def find(self, location: Location) -> Found:
         if (name := source_name(location.path)) is None:
             return find_files(location)
         request = Request(location.path.partition(":")[2], self.data, self.vocab_size, lambda: self.tokenizer)
@@ -120,8 +122,7 @@ class Opener:
 
         return Corpus([RowFile(location.path, 0, rows)], lambda _: fingerprint(name, found.fingerprint))
 
-    def open(self, location: Location) -> Source:
-        found = self.find(location)
+    def open(self, found: Found, location: Location) -> Source:
         if isinstance(found, Corpus):
             return self._tokenized(found, location)
         if isinstance(found, list):

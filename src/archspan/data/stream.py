@@ -1,5 +1,7 @@
 """The data of a job: sources shuffled and blended into one endless stream, and what is held out."""
 
+import logging
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -8,17 +10,19 @@ from typing import TYPE_CHECKING
 from archspan.config.data import DataSettings
 from archspan.data.cache import fingerprint
 from archspan.data.combine import Checked, Joined, split
-from archspan.data.files import Location
+from archspan.data.files import Corpus, Location
 from archspan.data.locations import absolute_paths, training_locations
 from archspan.data.order import Blend, permuted
 from archspan.data.sample import Sample, Source
-from archspan.data.sources import ENDLESS, Opener
+from archspan.data.sources import ENDLESS, Found, Opener
 from archspan.errors import InputError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 __all__ = ["Data", "Stream", "absolute_paths", "open_data"]
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -72,7 +76,13 @@ def open_data(
     data: DataSettings, *, tokenizer: Callable[[], "PreTrainedTokenizerBase"], vocab_size: int, seed: int
 ) -> Data:
     """Tokenizes what isn't yet in the cache, and refuses bad input. Calls `tokenizer` only if a source needs it."""
-    opener = Opener(data, tokenizer, vocab_size)
+    opener, training = Opener(data, tokenizer, vocab_size), training_locations(data)
+    held_apart = []
+    if isinstance(data.validation, str):
+        held_apart.append(Location(data.validation, "data.validation", data.subset, data.validation_split))
+    found = {location: opener.find(location) for location in [*training, *held_apart]}
+    for location in held_apart:
+        _require_unseen(location, found)
 
     def checked(source: Source, location: Location) -> Source:
         return Checked(source, location.path, data.seq_len, vocab_size)
@@ -80,8 +90,8 @@ def open_data(
     sources: dict[str, Source] = {}
     weights: dict[str, Fraction] = {}
     held_out: dict[str, Source] = {}
-    for location, weight in training_locations(data).items():
-        source = opener.open(location)
+    for location, weight in training.items():
+        source = opener.open(found[location], location)
         if isinstance(data.validation, float):
             source, held = split(source, data.validation)
             held_out[source.fingerprint] = checked(held, location)
@@ -93,9 +103,8 @@ def open_data(
         # The same contents under two paths are one source, or each sample would come twice in a row.
         sources[source.fingerprint] = checked(source, location)
         weights[source.fingerprint] = weights.get(source.fingerprint, 0) + Fraction(str(weight))
-    if isinstance(data.validation, str):
-        location = Location(data.validation, "data.validation", data.subset, data.validation_split)
-        source = opener.open(location)
+    for location in held_apart:
+        source = opener.open(found[location], location)
         held_out[source.fingerprint] = checked(split(source, 1)[1] if len(source) == ENDLESS else source, location)
     validation = Joined([held_out[key] for key in sorted(held_out)]) if held_out else None
     if validation is not None and not len(validation):
@@ -105,3 +114,21 @@ def open_data(
     shares = {key: weights[key] / total for key in sorted(weights)}  # the order in the settings doesn't matter
     summary = fingerprint({key: str(share) for key, share in shares.items()}, data.isolate_documents, data.overlong)
     return Data([sources[key] for key in shares], list(shares.values()), validation, summary, data.seq_len, seed)
+
+
+def _require_unseen(held_out: Location, found: Mapping[Location, Found]) -> None:
+    """A folder or glob takes in a validation file unawares. The same path in both settings is taken as meant."""
+    files = _files(found[held_out])
+    for location in found:
+        if location != held_out and (shared := files.keys() & _files(found[location])):
+            problem = f"data.validation: {files[min(shared)]} is also trained on, through data.path = {location.path}."
+            if location.path != held_out.path:
+                raise InputError(f"{problem} Move it, or choose the training files with a glob that leaves it out.")
+            log.warning("%s Its loss says nothing of unseen data.", problem)
+
+
+def _files(found: Found) -> dict[str, str]:
+    """Their names, by where links lead."""
+    names = [file.name for file in found.files] if isinstance(found, Corpus) else []
+    names += map(str, found) if isinstance(found, list) else ()
+    return {os.path.realpath(name): name for name in names}

@@ -6,6 +6,7 @@ one turn replaced by a marker. What comes before and after the marker shows wher
 """
 
 import bisect
+import copy
 import re
 from dataclasses import replace
 from datetime import datetime
@@ -47,6 +48,7 @@ class ChatTemplate:
     def render(self, conversation: Conversation) -> tuple[str, list[tuple[int, int]]]:
         """The text, and the span of characters of each learned turn, its end of turn included."""
         text = require_unicode(self._render(conversation, conversation.messages), conversation.where)
+        self._require_whole(conversation, text)
         turns: list[_Turn] = []
         for number in conversation.learned:
             try:
@@ -55,12 +57,7 @@ class ChatTemplate:
                 if (found := self._search(conversation, number, text, turns[-1].end if turns else 0)) is None:
                     raise
                 turn = found
-            calls = conversation.messages[number].get("tool_calls", ())
-            if any(call["function"]["name"] not in text[turn.start : turn.end] for call in calls):
-                raise InputError(f"{conversation.where}: the chat template drops tool calls. {CURE}")
             turns.append(turn)
-        if conversation.tools and text == self._render(replace(conversation, tools=None), conversation.messages):
-            raise InputError(f"{conversation.where}: the chat template drops the list of tools. {CURE}")
 
         # Where the template closes a turn with nothing, the end token is added, or the model would never stop.
         spans, added = [], 0
@@ -71,13 +68,37 @@ class ChatTemplate:
             added += len(closing)
         return text, spans
 
+    def _require_whole(self, conversation: Conversation, text: str) -> None:
+        """Renders it with a mark on each tool call and on all that the assistant hears, and looks for the marks."""
+        marks: dict[str, str] = {}
+
+        def marked(words: str, what: str) -> str:
+            marks[mark := f"{MARKER}_{len(marks)}_"] = what
+            return words + mark
+
+        messages = copy.deepcopy(conversation.messages)
+        for message in messages:
+            for call in message.get("tool_calls", ()):
+                call["function"]["name"] = marked(call["function"]["name"], "tool calls")
+            if message["role"] != "assistant" and message["content"].strip():
+                message["content"] = marked(message["content"], f"a {message['role']} turn")
+        probe = self._render(conversation, messages)
+        dropped = [what for mark, what in marks.items() if mark not in probe]
+        if conversation.tools and text == self._render(replace(conversation, tools=None), conversation.messages):
+            dropped.append("the list of tools")
+        if dropped:
+            raise InputError(f"{conversation.where}: the chat template drops {dropped[0]}. {CURE}")
+
     def _locate(self, conversation: Conversation, number: int, text: str) -> _Turn:
         before, after = self._around(conversation, number)
         before = before.removesuffix(self._lead)
         ending = self._end_of_turn.match(after)
         rest = after[ending.end() :] if ending else after
         start, end = _shared(before, text), len(text) - len(rest)
-        if before[start:].strip() or not text.endswith(rest) or start > end:
+        # Some templates (Gemma 4) write a tool's result as part of its call, and the marker replaces both.
+        results = [turn["content"] for turn in conversation.messages[number + 1 :][:1] if turn["role"] == "tool"]
+        swallowed = any(result in text[start:end] and result not in rest for result in results)
+        if before[start:].strip() or not text.endswith(rest) or start > end or swallowed:
             raise InputError(f"{conversation.where}: cannot tell where the template puts turn {number + 1}. {CURE}")
         return _Turn(start, end, ending is not None)
 

@@ -1,5 +1,6 @@
 """Tokenizers and chat templates, by the names that settings give them."""
 
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -47,7 +48,7 @@ def load_tokenizer(
 def load_chat_template(name: str) -> str | dict[str, str]:
     """What `data.chat_template` names, as a tokenizer's `chat_template` holds it."""
     path = Path(name).expanduser()
-    if path.is_file() or path.suffix.lower() == ".jinja":
+    if os.path.isfile(path) or path.suffix.lower() == ".jinja":  # noqa: PTH113, Path raises on a long name
         try:
             return path.read_text(encoding="utf-8-sig")
         except (OSError, ValueError) as error:

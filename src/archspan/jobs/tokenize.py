@@ -21,8 +21,9 @@ from archspan.jobs.inputs import tokenizer_of
 
 def tokenize(settings: Settings) -> Path:
     """Returns the prefix of the pair."""
-    if not settings.out:
-        raise InputError("out is not set. Name the files to write: out=data/web gives data/web.bin and data/web.idx.")
+    if not settings.out or settings.out.rpartition("/")[2] in ("", ".", ".."):
+        problem = "out is a folder" if settings.out else "out is not set"
+        raise InputError(f"{problem}. Name the files to write: out=data/web gives data/web.bin and data/web.idx.")
     prefix = Path(settings.out).expanduser()
     if prefix.suffix in (".bin", ".idx"):
         prefix = prefix.with_suffix("")
