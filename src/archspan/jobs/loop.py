@@ -12,7 +12,8 @@ from archspan.config.course import Course
 from archspan.config.load import as_table
 from archspan.data.sample import Source
 from archspan.engine.batch import Batch
-from archspan.engine.engine import Engine, Totals
+from archspan.engine.engine import Engine
+from archspan.engine.totals import Totals
 from archspan.errors import RunError
 from archspan.jobs.inputs import Inputs, store_of
 from archspan.jobs.run_folder import Line
@@ -63,8 +64,8 @@ class Loop:
             progress.tokens += batch.tokens
             progress.lr = self.course.lr(progress.step, progress.samples)
             totals = self.engine.gradient(batch, f"step {progress.step}", lambda: (asked_to_stop(), self.time_is_up()))
+            self.update(totals)
             start, clock = clock, time.perf_counter()
-            self.update(totals)  # first, since the device is idle until then
 
             line = self.metrics(batch, totals, clock - start)
             if validation and (progress.step % train.validate_every == 0 or progress.step == self.last_step):
@@ -83,11 +84,12 @@ class Loop:
                 self.save()
 
     def update(self, totals: Totals) -> None:
+        """Queues the update, which does nothing if the gradient is not finite, and only then waits for the passes."""
         self.saver.before_update()
+        self.engine.optimizer.step(self.progress.lr, totals.norm, self.progress.updates + 1)
         self.skipped = 0 if totals.finite else self.skipped + 1
         if totals.finite:
             self.progress.updates += 1
-            self.engine.optimizer.step(self.progress.lr, totals.grad_norm, self.progress.updates)
             self.saver.prune()
         else:
             log.warning("Step %d has a non-finite gradient, and is skipped.", self.progress.step)
