@@ -32,19 +32,21 @@ class Case(NamedTuple):
     shares: int = 1  # ranks of the job of which this is one
 
 
-FP8 = "train.precision=fp8"
+FP8, BIG = "train.precision=fp8", "qwen3-8b optimizer.lr=3e-5"
+SHORT = "data.seq_len=2048 train.global_batch=16"
 CASES = {
-    "8b-fp8": Case(f"qwen3-8b {FP8} optimizer.lr=3e-5", "train.micro_batch=1", 1.32),
-    "8b-bf16": Case("qwen3-8b optimizer.lr=3e-5", "train.micro_batch=1", 1.04),
-    "8b-one-of-16": Case(f"qwen3-8b {FP8} optimizer.state=fp32 train.global_batch=128", shares=16),
-    "8b-lora": Case(f"qwen3-8b {FP8} lora.rank=16", "train.precision=bf16 train.micro_batch=2", 1.67),
-    "8b-muon": Case(f"qwen3-8b {FP8} optimizer.lr=3e-5 optimizer.name=muon"),
-    "8b-80gb": Case(f"qwen3-8b {FP8} optimizer.lr=3e-5 train.micro_batch=1 train.recompute=selective"),
-    "0.6b": Case(f"qwen3-0.6b {FP8} train.micro_batch=8", "train.precision=bf16 train.micro_batch=8", 1.26),
-    "0.6b-muon": Case(f"qwen3-0.6b {FP8} train.micro_batch=8 optimizer.name=muon"),
-    "0.6b-packed": Case(f"qwen3-0.6b {FP8} data.seq_len=2048 train.global_batch=16 train.micro_batch=16 data.isolate_documents=true"),
-    "llama-8k": Case(f"llama3-8b {FP8} optimizer.lr=3e-5 train.global_batch=4", "", 1.2),
-}  # fmt: skip
+    "8b-fp8": Case(f"{BIG} {FP8}", "train.micro_batch=2", 1.32),
+    "8b-fp8-head": Case(f"{BIG} {FP8} train.fp8_head=true"),
+    "8b-bf16": Case(BIG, "train.micro_batch=2", 1.04),
+    "8b-one-of-16": Case(f"{BIG} {FP8} optimizer.state=fp32 train.global_batch=128", shares=16),
+    "8b-lora": Case(f"{BIG} {FP8} train.fp8_head=true lora.rank=16", "train.precision=bf16 train.micro_batch=4", 1.67),
+    "8b-muon": Case(f"{BIG} {FP8} optimizer.name=muon"),
+    "8b-80gb": Case(f"{BIG} {FP8} train.fp8_head=true train.recompute=selective"),
+    "0.6b": Case(f"qwen3-0.6b {FP8} train.fp8_head=true", "train.precision=bf16 train.micro_batch=8", 1.26),
+    "0.6b-muon": Case(f"qwen3-0.6b {FP8} train.fp8_head=true optimizer.name=muon"),
+    "0.6b-packed": Case(f"qwen3-0.6b {FP8} train.fp8_head=true {SHORT} data.isolate_documents=true"),
+    "llama-8k": Case(f"llama3-8b {FP8} optimizer.lr=3e-5 train.global_batch=4", "train.micro_batch=1", 1.2),
+}
 
 
 def measure(program, words, shares=1):
@@ -84,7 +86,7 @@ def environment():
 def describe(result):
     if result is None:
         return "failed"
-    first, *_, last = result["losses"]
+    first, *_, last = (float("nan") if loss is None else loss for loss in result["losses"])
     return (
         f"{result['tokens_per_s']:,.0f} tokens/s, {result['peak_memory_gib']:.1f} GiB, "
         f"first step after {result['first_step_s'] or 0:.0f} s, loss {first:.3f} to {last:.3f}"
@@ -99,6 +101,7 @@ def main():
     parser.add_argument("--out", type=Path)
     parser.add_argument("--no-peer", action="store_true")
     arguments = parser.parse_args()
+    os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")  # ours has it, so the peer does
     results = {"environment": environment()}
     print(results["environment"])
     for name in arguments.cases:

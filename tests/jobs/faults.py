@@ -56,6 +56,8 @@ def faulty(scores):
     if fault := os.environ.get("FAULT"):
         what, ranks, call = fault.split()
         note(f"pid-{os.getpid()}")
+        if what == "kill":
+            os.write(2, b"a native library's noise\n")
         if calls == int(call) and str(rank.number if (rank := launched_rank()) else 0) in ranks.split(","):
             note("struck")
             ACTIONS[what]()

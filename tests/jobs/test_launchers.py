@@ -93,6 +93,8 @@ def test_when_a_rank_fails_all_end_within_30_seconds_and_its_error_comes_first(n
     assert time.monotonic() - struck < 30
     assert_failed_with(job, tmp_path / name, pattern)
     assert len(messages(job)) == 1
+    assert "noise" not in job.stderr
+    assert ("noise" in (tmp_path / name / "logs/rank-0.log").read_text()) == fault.startswith("kill")
 
 
 def test_the_loss_of_the_first_node_and_the_store_with_it_is_reported_once(launch, tmp_path):

@@ -71,7 +71,6 @@ def with_defaults(course: Course, pretrained: bool) -> Settings:
         "optimizer.min_lr": lr / 10,
         "optimizer.warmup_steps": min(2000, round(0.03 * steps)),
         "optimizer.decay_steps": max(1, steps // 10) if optimizer.schedule == "wsd" else None,
-        "train.micro_batch": max(1, 4096 // settings.data.seq_len),
         "checkpoint.every_minutes": None if settings.checkpoint.every else 30,
     }
     return updated(settings, {key: value for key, value in defaults.items() if setting(settings, key) is None})

@@ -39,7 +39,7 @@ class TrainSettings(Section):
     global_batch: PositiveInt = 32
     """Sequences a step. It need not divide by anything."""
     micro_batch: PositiveInt | None = None
-    """Sequences in one pass; changes speed and memory only. Default: as many as make 4,096 tokens."""
+    """Sequences in one pass; changes speed and memory only. Default: what fits, up to 32,768 tokens a GPU."""
     precision: Precision | None = None
     """Of the matmuls. Default: `bf16` on a GPU, `fp32` on CPU."""
     recompute: Literal["none", "selective", "full"] = "none"

@@ -38,7 +38,6 @@ class Optimizer:
 
     def step(self, lr: float, norm: Tensor, update: int) -> None:
         """`norm` is that of the whole gradient; if it is not finite, nothing changes. `update` counts from 1."""
-        norm = torch.as_tensor(norm, device=self._device)
         settings, (beta1, beta2) = self._settings, self._settings.betas
         clip = ((settings.clip or torch.inf) / (norm + 1e-6)).clamp(max=1) + 0 * norm
         plain = AdamStep(clip, 1.0, lr / (1 - beta1**update), 1 / (1 - beta2**update), beta1, beta2, settings.eps)

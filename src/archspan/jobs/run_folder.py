@@ -2,9 +2,11 @@
 
 import json
 import logging
+import os
 import platform
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
@@ -89,12 +91,14 @@ class RunFolder:
             self.end("failed", str(error) or type(error).__name__)
 
     @contextmanager
-    def logging_to_file(self, rank: int) -> Iterator[None]:
-        handler = logging.FileHandler(self.path / "logs" / f"rank-{rank}.log", encoding="utf-8")
+    def logging_to_file(self, rank: int, ranks: int) -> Iterator[None]:
+        path = self.path / "logs" / f"rank-{rank}.log"
+        handler = logging.FileHandler(path, encoding="utf-8")
         handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
         logging.getLogger("archspan").addHandler(handler)
         try:
-            yield
+            with _native_errors_to(path) if ranks > 1 else nullcontext():
+                yield
         finally:
             logging.getLogger("archspan").removeHandler(handler)
             handler.close()
@@ -102,6 +106,22 @@ class RunFolder:
     def _update(self, **fields: Any) -> None:
         record = run_record(self.path) | fields | {"updated": datetime.now(UTC).isoformat(timespec="seconds")}
         _replace(self._record, json.dumps(record, indent=2) + "\n")
+
+
+@contextmanager
+def _native_errors_to(path: Path) -> Iterator[None]:
+    """When a rank dies, NCCL prints a stack on each of the others, which would bury the cause.
+
+    Python's stderr stays on the terminal. After an error nothing is put back, since the process is about to end.
+    """
+    python, terminal = sys.stderr, os.dup(2)
+    sys.stderr = os.fdopen(terminal, "w", buffering=1, errors="backslashreplace")
+    with path.open("ab") as file:
+        os.dup2(file.fileno(), 2)
+    yield
+    os.dup2(terminal, 2)
+    sys.stderr.close()
+    sys.stderr = python
 
 
 @contextmanager

@@ -61,10 +61,10 @@ def _environment(rank: int, ranks: int) -> dict[str, str]:
 
 def _cause(statuses: list[int | None], failure: Path) -> BaseException:
     for rank, status in enumerate(statuses):
-        if status and status < 0:
+        if status and status < 0 and not (-status == signal.SIGABRT and failure.exists()):  # NCCL aborts bystanders
             if -status in STOP_SIGNALS:
                 return RunError(f"{signal.Signals(-status).name} ended the job before its work had begun.")
-            hint = " The kernel does that when memory runs out." if -status == signal.SIGKILL else ""
+            hint = " The kernel does that when memory runs out." if -status == signal.SIGKILL else " See its log."
             return RunError(f"rank {rank} was killed by {signal.Signals(-status).name}.{hint}")
     if failure.exists():
         status, message = json.loads(failure.read_bytes())

@@ -5,6 +5,7 @@ import math
 import shlex
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,8 +13,10 @@ from rich.console import Console
 
 from archspan.checkpoint.tensors import Tensors
 from archspan.config.course import Course
+from archspan.config.load import updated
 from archspan.config.schema import LENGTH_KEYS, Settings
 from archspan.engine.engine import Engine, language_model
+from archspan.engine.memory import default_micro_batch
 from archspan.errors import InputError, RunError
 from archspan.jobs.inputs import Inputs, open_inputs, resolved_course, store_of, verified
 from archspan.jobs.launch import launch
@@ -65,12 +68,12 @@ def _checked_inputs(settings: Settings, ranks: int, per_node: int) -> Inputs:
 
 def _train_on_rank(settings: Settings, world: World, console: Console, inputs: Inputs | None) -> dict[str, Any]:
     folder = RunFolder(settings.out_folder)
-    with folder.logging_to_file(world.rank):
+    with folder.logging_to_file(world.rank, world.size):
         with patiently(world):
             inputs = verified(inputs or open_inputs(settings, world.size, world.per_node), world.hosts)
             base = inputs.model.weights(world.hosts) if inputs.needs_base else None
             world.hosts.share(None)
-        course = resolved_course(inputs)
+        course = _with_micro_batch(resolved_course(inputs), inputs, world)
 
         signals: list[int] = []
         with on_stop_signals(signals.append):
@@ -81,6 +84,12 @@ def _train_on_rank(settings: Settings, world: World, console: Console, inputs: I
                 loop = Loop(_loaded_engine(inputs, base, course.settings, world), inputs, course, world)
                 loop.run(record, asked_to_stop=lambda: bool(signals))
             return world.hosts.share(_end(folder, loop) if world.rank == 0 else {})[0]
+
+
+def _with_micro_batch(course: Course, inputs: Inputs, world: World) -> Course:
+    """Its default follows the memory of the job's smallest GPU, so only the ranks can fill it in."""
+    own = course.settings.train.micro_batch or default_micro_batch(inputs.placement, course.settings, world.device)
+    return replace(course, settings=updated(course.settings, {"train.micro_batch": min(world.hosts.share(own))}))
 
 
 @contextmanager

@@ -109,7 +109,7 @@ class _Watch:
         try:
             dist.recv(torch.zeros(1), before, self._ring.handle)
         except RuntimeError:
-            self._end(RunError(f"rank {before} died without an error: it was killed, or its node was lost."))
+            self._end(RunError(f"rank {before} died without an error: it was killed or crashed. See its log."))
 
     def _poll(self) -> None:
         with suppress(RuntimeError):

@@ -1,0 +1,32 @@
+"""The defaults that follow a GPU's memory, for Qwen3-8B."""
+
+import pytest
+import torch
+
+from archspan.config.load import load_settings, parse_overrides
+from archspan.config.rules import Placement
+from archspan.engine import memory
+from archspan.models.config import decoder_of
+
+H200, H100 = 139.8, 79.2
+FP8 = "train.precision=fp8 optimizer.state=bf16"
+
+
+@pytest.mark.parametrize(
+    ("gib", "ranks", "words", "micro_batch", "copies"),
+    [
+        (H200, 1, FP8, 3, 2),
+        (H200, 1, f"{FP8} train.global_batch=2", 2, 2),
+        (H200, 1, f"{FP8} train.recompute=full", 8, 2),
+        (H100, 1, f"{FP8} train.recompute=selective", 1, 0),
+        (H100, 16, "train.precision=fp8 train.recompute=selective", 1, 1),
+        (H200, 16, f"{FP8} layout.pp=4", 2, 2),  # 32 samples a replica, and 16 micro-batches to fill four stages
+    ],
+)
+def test_defaults_fill_the_gpu_without_overfilling_it(gib, ranks, words, micro_batch, copies, monkeypatch):
+    monkeypatch.setattr(memory, "capacity", lambda device: gib * 2**30 - memory.RESERVE)
+    settings, gpu = load_settings("qwen3-8b", parse_overrides(words.split())), torch.device("cuda")
+    placement = Placement(decoder_of(settings.model.config).sizes, settings.layout, ranks, 8)
+    assert memory.default_micro_batch(placement, settings, gpu) == micro_batch
+    settings = load_settings("qwen3-8b", parse_overrides([*words.split(), f"train.micro_batch={micro_batch}"]))
+    assert memory.default_fp8_copies(placement, settings, gpu) == copies
