@@ -16,6 +16,7 @@ from archspan.kernels import (
     fp8_triton,
     loss_triton,
     matmul_triton,
+    noise_triton,
     norm_triton,
     rope_triton,
     swiglu_triton,
@@ -106,7 +107,7 @@ def cases(rows, hidden, inner, heads):
         "adamw",
         14 * weight.numel(),
         lambda: adamw_triton.adamw(*state, None, step, Noise(1, 2)),
-        adamw_triton.TILE,
+        noise_triton.TILE,
         strips,
     )
 

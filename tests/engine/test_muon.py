@@ -13,7 +13,7 @@ def test_the_iteration_is_its_polynomial_on_the_singular_values():
         u, s, v = torch.linalg.svd(matrix.double() / matrix.norm(), full_matrices=False)
         for _ in range(5):
             s = 3.4445 * s - 4.7750 * s**3 + 2.0315 * s**5
-        assert distance(orthogonalized(matrix), u * s @ v) < 1e-5
+        assert distance(orthogonalized(torch.stack([matrix, 9 * matrix]))[0], u * s @ v) < 1e-5
 
 
 def test_updates_agree_with_pytorch():
@@ -39,3 +39,12 @@ def test_updates_agree_with_pytorch():
     for name in ours:
         assert distance(ours[name] - start[name], theirs[name] - start[name]) < 1e-4
     assert {box.name for box, _ in engine.state()["square"]} == {name for name in ours if "proj" not in name}
+
+
+def test_a_non_finite_gradient_changes_nothing():
+    engine = open_engine({"model.config": QWEN3, "optimizer.name": "muon", "optimizer.state": "bf16"})
+    loss_and_gradients(engine, random_samples([(32,)]))
+    tensors = [tensor for pieces in engine.state().values() for _, tensor in pieces]
+    before = [tensor.clone() for tensor in tensors]
+    engine.optimizer.step(0.01, tensors[0].new_full((), torch.inf, dtype=torch.float32), 1)
+    assert all(map(torch.equal, tensors, before))

@@ -4,7 +4,7 @@ import os
 
 import torch
 
-from archspan.kernels import adamw, fp8, loss, matmul, norm, rope, swiglu
+from archspan.kernels import adamw, fp8, loss, matmul, muon, norm, rope, swiglu
 from archspan.kernels.noise import Noise
 
 
@@ -51,6 +51,13 @@ def calls(dtype, in_fp8, device):
     for shape, copy in (((7, 600), None), ((33, 1), torch.empty(33, 1, dtype=torch.bfloat16, device=device))):
         state = normal(*shape), normal(*shape), normal(*shape), normal(*shape).abs()
         yield f"adamw {shape}", adamw.adamw, (*state, copy, step, Noise.of("key", 2**31 - 3, 17))
+        for clip in (step.clip, step.clip * torch.nan):
+            yield (
+                f"muon update {shape}",
+                muon.muon_update,
+                (*state[:2], copy if clip > 0 else None, clip, 0.99, 0.1, Noise(3, 4)),
+            )
+        yield f"muon direction {shape}", muon.muon_direction, (*state[:2], step.clip, 0.9, Noise(3, 4), dtype)
     skipped = step._replace(clip=step.clip * torch.nan)
     yield "adamw skipped", adamw.adamw, (*state, None, skipped, Noise.of("key", 0, 0))
 

@@ -22,10 +22,12 @@ MODES = {"fp32": (torch.float32, False), "bf16": (torch.bfloat16, False), "fp8":
 
 
 def outcome(function, arguments):
-    """What it returns or, if that is nothing, what it left in its arguments."""
+    """What it returns, and what it left in the arguments that an optimizer's kernel changes."""
     arguments = tree_map_only(torch.Tensor, lambda x: x if isinstance(x, Fp8) else x.clone(), arguments)
     result = function(*arguments)
-    return [x for x in tree_leaves(arguments[:5] if result is None else result) if isinstance(x, torch.Tensor)]
+    changed = arguments[:5] if result is None or "muon" in function.__name__ else ()
+    returned = [x for x in tree_leaves(result) if isinstance(x, torch.Tensor)]
+    return returned + [x for x in changed if isinstance(x, torch.Tensor) and x.ndim]
 
 
 @pytest.mark.parametrize("mode", MODES)

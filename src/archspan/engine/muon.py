@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from archspan.config.schema import OptimizerSettings
-from archspan.kernels.noise import round_stochastically
+from archspan.kernels.muon import muon_direction, muon_update
 from archspan.parallel.buffer import Buffer
 from archspan.parallel.whole import WholeMatrices
 from archspan.parallel.world import World
@@ -27,36 +27,25 @@ class Muon:
         self._whole = WholeMatrices(held, world.devices, world.hosts)
 
     def step(self, lr: float, clip: Tensor, update: int) -> None:
-        beta = self._settings.momentum
-
-        def store(target: Tensor, values: Tensor, name: str, shift: int) -> None:
-            if target.dtype == torch.bfloat16:
-                box = self._pieces[name][1].box
-                values = round_stochastically(
-                    values, box.noise(self._seed, update).bits(*box.shape, values.device) >> shift
-                )
-            target.copy_(values)
-
         def direction(name: str) -> Tensor:
             buffer, piece = self._pieces[name]
-            grad, momentum = piece.of(buffer.gradient).float() * clip, piece.of(self._momenta[buffer])
-            moved = momentum.float().lerp(grad, 1 - beta)
-            store(momentum, moved, name, 16)
-            return grad.lerp_(moved, beta).to(self._like.dtype)  # Nesterov's
+            grad, mean = piece.of(buffer.gradient), piece.of(self._momenta[buffer])
+            noise = piece.box.noise(self._seed, update)
+            return muon_direction(grad, mean, clip, self._settings.momentum, noise, self._like.dtype)
 
         for name, change in self._whole.map(direction, orthogonalized, self._like):
             buffer, piece = self._pieces[name]
-            master, size = piece.of(buffer.master), lr * 0.2 * max(piece.box.whole) ** 0.5
-            store(master, (master.float() * (1 - lr * self._settings.weight_decay)).sub_(change, alpha=size), name, 0)
-            if buffer.shard is not buffer.master:
-                piece.of(buffer.shard).copy_(master)
+            copy = None if buffer.shard is buffer.master else piece.of(buffer.shard)
+            keep, size = 1 - lr * self._settings.weight_decay, lr * 0.2 * max(piece.box.whole) ** 0.5
+            muon_update(piece.of(buffer.master), change, copy, clip, keep, size, piece.box.noise(self._seed, update))
 
 
-def orthogonalized(matrix: Tensor) -> Tensor:
+def orthogonalized(stack: Tensor) -> Tensor:
+    """Of each matrix in [count, rows, columns]."""
     a, b, c = COEFFICIENTS
-    tall = len(matrix) > matrix.shape[1]
-    x = (matrix.t() if tall else matrix) / matrix.norm().clamp(min=1e-7)
+    tall = stack.shape[1] > stack.shape[2]
+    x = (stack.mT if tall else stack) / stack.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
     for _ in range(ITERATIONS):
-        gram = x @ x.t()
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x.t() if tall else x
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x.mT.contiguous() if tall else x

@@ -45,7 +45,7 @@ class Optimizer:
         for piece, (master, grad, mean, square), copy in self._pieces:
             step = decaying if piece.weight.decays else plain
             adamw(master, grad, mean, square, copy, step, piece.box.noise(self._seed, update))
-        if self._muon is not None and norm.isfinite():
+        if self._muon is not None:
             self._muon.step(lr, clip, update)
         for buffer in self.state:
             buffer.changed()

@@ -6,12 +6,9 @@ import triton.language as tl
 from torch import Tensor
 
 from archspan.kernels.adamw import AdamStep
-from archspan.kernels.fp8_triton import row_numbers
-from archspan.kernels.noise import FIRST, SECOND, Noise
+from archspan.kernels.noise import Noise
+from archspan.kernels.noise_triton import CHANGING, TILE, grid_over, own_tile, rounded_for
 from archspan.kernels.tiles import blocks
-
-_FIRST, _SECOND = tl.constexpr(FIRST), tl.constexpr(SECOND)
-TILE = {"ROWS": 4, "COLUMNS": 512, "num_warps": 8}
 
 
 @triton.jit
@@ -27,28 +24,14 @@ def sum_of_squares(flat: Tensor) -> Tensor:
     return sums.sum()
 
 
-@triton.jit
-def _mix(x: tl.tensor) -> tl.tensor:
-    x = (x ^ ((x >> 16) & 0xFFFF)) * _FIRST
-    x = (x ^ ((x >> 15) & 0x1FFFF)) * _SECOND
-    return x ^ ((x >> 16) & 0xFFFF)
-
-
-@triton.jit
-def _round(values: tl.tensor, bits: tl.tensor) -> tl.tensor:
-    return ((values.to(tl.int32, bitcast=True) + (bits & 0xFFFF)) & -0x10000).to(tl.float32, bitcast=True)
-
-
-@triton.jit(do_not_specialize=["rows", "row_key", "column_key"])
+@triton.jit(do_not_specialize=CHANGING)
 def _adamw(
     master: tl.tensor, grad: tl.tensor, mean: tl.tensor, square: tl.tensor, copy: tl.tensor,
     clip: tl.tensor, keep: float, size: float, correction: float, rate1: float, rate2: float, eps: float,
     row_key: int, column_key: int, rows: int, columns: int, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    across = tl.cdiv(columns, COLUMNS)
-    row = row_numbers(tl.program_id(0) // across, ROWS)
-    column = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    at, inside, factor = row * columns + column, (row < rows) & (column < columns), tl.load(clip)
+    at, inside, bits = own_tile(row_key, column_key, rows, columns, ROWS, COLUMNS)
+    factor = tl.load(clip)
     clipped = tl.load(grad + at, inside).to(tl.float32) * factor
     new_mean = tl.load(mean + at, inside).to(tl.float32)
     new_square = tl.load(square + at, inside).to(tl.float32)
@@ -56,10 +39,8 @@ def _adamw(
     new_mean += (clipped - new_mean) * rate1
     new_square += (clipped * clipped - new_square) * rate2
     new_master = new_master * keep - size * new_mean / (tl.sqrt(new_square * correction) + eps)
-    if master.dtype.element_ty == tl.bfloat16:
-        bits = _mix(_mix(row.to(tl.int32) + row_key) ^ _mix(column + column_key))
-        new_master = _round(new_master, bits)
-        new_mean, new_square = _round(new_mean, bits >> 16), _round(new_square, bits >> 16)
+    new_master = rounded_for(master, new_master, bits)
+    new_mean, new_square = rounded_for(mean, new_mean, bits >> 16), rounded_for(square, new_square, bits >> 16)
     if factor == factor:
         tl.store(master + at, new_master, inside)
         tl.store(mean + at, new_mean, inside)
@@ -71,10 +52,8 @@ def _adamw(
 def adamw(
     master: Tensor, grad: Tensor, mean: Tensor, square: Tensor, copy: Tensor | None, step: AdamStep, noise: Noise
 ) -> None:
-    rows, columns = master.shape
-    grid = (blocks(rows, TILE["ROWS"]) * blocks(columns, TILE["COLUMNS"]),)
-    _adamw[grid](
+    _adamw[grid_over(master)](
         master, grad, mean, square, copy,
         step.clip, step.keep, step.size, step.correction, 1 - step.beta1, 1 - step.beta2, step.eps,
-        *noise, rows, columns, **TILE,
+        *noise, *master.shape, **TILE,
     )  # fmt: skip

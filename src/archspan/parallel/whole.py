@@ -9,53 +9,63 @@ from torch import Tensor
 from archspan.parallel.boxes import Box
 from archspan.parallel.group import Group
 
+ROUND_ELEMENTS = 2**27  # that a rank owns at a time, unless one matrix has more
+
 
 class _Part(NamedTuple):
-    holder: int
+    peer: int  # the rank at the other end
     box: Box
-    sends: bool
+    speaks: bool  # for all the ranks that hold this box
+
+
+class _Round(NamedTuple):
+    held: list[_Part]  # this rank's boxes, each with its matrix's owner
+    owned: dict[str, int]  # this rank's matrices, by their place in its stack
+    parts: list[_Part]  # their boxes, each with a rank that holds it
+    whole: Box  # any of the round's matrices, which all have one shape
 
 
 class WholeMatrices:
     def __init__(self, held: Sequence[tuple[Box, bool]], devices: Group, hosts: Group) -> None:
         """`held` has this rank's boxes, at most one of each name, and whether it is the copy that speaks for each."""
         self._group, self._rank = devices, devices.ranks[devices.index]
-        self._parts: dict[str, list[_Part]] = defaultdict(list)
+        parts: dict[str, list[_Part]] = defaultdict(list)
         for rank, boxes in zip(hosts.ranks, hosts.share(held), strict=True):
-            for box, sends in boxes:
-                self._parts[box.name].append(_Part(rank, box, sends))
-        self._held = {box.name: _Part(self._rank, box, sends) for box, sends in held}
+            for box, speaks in boxes:
+                parts[box.name].append(_Part(rank, box, speaks))
+        alike: dict[tuple[int, ...], list[str]] = defaultdict(list)
+        for name in sorted(parts):
+            alike[parts[name][0].box.whole].append(name)
 
-        # A round gives each rank one matrix. They are sorted by size, so that those of a round take equally long.
-        wholes = [Box.all_of(name, parts[0].box.whole) for name, parts in self._parts.items()]
-        wholes.sort(key=lambda box: (-box.size, box.name))
-        starts = range(0, len(wholes), devices.size)
-        self._rounds = [dict(zip(devices.ranks, wholes[start:], strict=False)) for start in starts]
+        self._rounds, own = [], {box.name: (box, speaks) for box, speaks in held}
+        for shape, names in alike.items():
+            whole = Box.all_of("", shape)
+            count = devices.size * max(1, ROUND_ELEMENTS // whole.size)
+            for start in range(0, len(names), count):
+                owners = {name: devices.ranks[i % devices.size] for i, name in enumerate(names[start : start + count])}
+                owned = [name for name, owner in owners.items() if owner == self._rank]
+                sent = [_Part(owner, *own[name]) for name, owner in owners.items() if name in own]
+                places = {name: place for place, name in enumerate(owned)}
+                self._rounds.append(_Round(sent, places, [part for name in owned for part in parts[name]], whole))
 
     def map(
         self, read: Callable[[str], Tensor], function: Callable[[Tensor], Tensor], like: Tensor
     ) -> Iterator[tuple[str, Tensor]]:
-        """Yields this rank's box of `function(matrix)` for each name. `read` gives its box of the matrix."""
-        for owners in self._rounds:
-            held = {owner: self._held[box.name] for owner, box in owners.items() if box.name in self._held}
-            values = {owner: read(part.box.name) for owner, part in held.items()}
-            whole = owners.get(self._rank)
-            parts = self._parts[whole.name] if whole else []
-            sent = {owner: values[owner] for owner, part in held.items() if part.sends}
-            arrived = self._swap(sent, {part.holder: part.box for part in parts if part.sends}, like)
-            results = {}
-            if whole:
-                matrix = like.new_empty(whole.shape)
-                for box, value in arrived:
-                    whole.select(matrix, box).copy_(value)
-                matrix = function(matrix)
-                results = {part.holder: whole.select(matrix, part.box) for part in parts}
-            for box, value in self._swap(results, {owner: part.box for owner, part in held.items()}, like):
+        """Yields this rank's box of each result. `read` gives its box of a matrix, and `function` takes a stack."""
+        for held, owned, parts, whole in self._rounds:
+            values = [(part, read(part.box.name)) for part in held]
+            sent = [(part, value) for part, value in values if part.speaks]
+            stack = like.new_empty(len(owned), *whole.shape)
+            for box, value in self._swap(sent, [part for part in parts if part.speaks], like):
+                whole.select(stack[owned[box.name]], box).copy_(value)
+            stack = function(stack) if owned else stack
+            results = [(part, whole.select(stack[owned[part.box.name]], part.box)) for part in parts]
+            for box, value in self._swap(results, held, like):
                 yield box.name, value
 
-    def _swap(self, sent: dict[int, Tensor], wanted: dict[int, Box], like: Tensor) -> list[tuple[Box, Tensor]]:
-        arrived = {rank: like.new_empty(box.shape) for rank, box in wanted.items() if rank != self._rank}
-        outgoing = [(rank, value.contiguous()) for rank, value in sent.items() if rank != self._rank]
-        for pending in self._group.post(outgoing, list(arrived.items())):
+    def _swap(self, sent: list[tuple[_Part, Tensor]], wanted: list[_Part], like: Tensor) -> list[tuple[Box, Tensor]]:
+        outgoing = [(part.peer, value.contiguous()) for part, value in sent if part.peer != self._rank]
+        incoming = [(part, like.new_empty(part.box.shape)) for part in wanted if part.peer != self._rank]
+        for pending in self._group.post(outgoing, [(part.peer, value) for part, value in incoming]):
             pending.wait()
-        return [(box, arrived[rank] if rank != self._rank else sent[rank]) for rank, box in wanted.items()]
+        return [(part.box, value) for part, value in incoming + [own for own in sent if own[0].peer == self._rank]]

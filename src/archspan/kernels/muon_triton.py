@@ -1,0 +1,49 @@
+"""The Triton twins of `muon.py`."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from archspan.kernels.noise import Noise
+from archspan.kernels.noise_triton import CHANGING, TILE, grid_over, own_tile, rounded_for
+
+
+@triton.jit(do_not_specialize=CHANGING)
+def _muon_direction(
+    grad: tl.tensor, mean: tl.tensor, out: tl.tensor, clip: tl.tensor, beta: float,
+    row_key: int, column_key: int, rows: int, columns: int, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    at, inside, bits = own_tile(row_key, column_key, rows, columns, ROWS, COLUMNS)
+    factor = tl.load(clip)
+    clipped = tl.load(grad + at, inside).to(tl.float32) * factor
+    moved = tl.load(mean + at, inside).to(tl.float32) * beta + clipped * (1 - beta)
+    tl.store(out + at, clipped + (moved - clipped) * beta, inside)
+    if factor == factor:
+        tl.store(mean + at, rounded_for(mean, moved, bits >> 16), inside)
+
+
+def muon_direction(grad: Tensor, mean: Tensor, clip: Tensor, beta: float, noise: Noise, dtype: torch.dtype) -> Tensor:
+    out = torch.empty_like(grad, dtype=dtype)
+    _muon_direction[grid_over(grad)](grad, mean, out, clip, beta, *noise, *grad.shape, **TILE)
+    return out
+
+
+@triton.jit(do_not_specialize=CHANGING)
+def _muon_update(
+    master: tl.tensor, change: tl.tensor, copy: tl.tensor, clip: tl.tensor, keep: float, size: float,
+    row_key: int, column_key: int, rows: int, columns: int, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    at, inside, bits = own_tile(row_key, column_key, rows, columns, ROWS, COLUMNS)
+    factor, kept = tl.load(clip), tl.load(master + at, inside).to(tl.float32) * keep
+    new_master = rounded_for(master, kept - tl.load(change + at, inside).to(tl.float32) * size, bits)
+    if factor == factor:
+        tl.store(master + at, new_master, inside)
+        if copy is not None:
+            tl.store(copy + at, new_master, inside)
+
+
+def muon_update(
+    master: Tensor, change: Tensor, copy: Tensor | None, clip: Tensor, keep: float, size: float, noise: Noise
+) -> None:
+    _muon_update[grid_over(master)](master, change.contiguous(), copy, clip, keep, size, *noise, *master.shape, **TILE)
