@@ -21,8 +21,8 @@ MOST_RANKS = 4 if GPU else 8
 
 # The largest relative difference of a step's loss, of its gradient norm, and of a final tensor. See docs/layouts.md.
 EXACT = (1e-5, 1e-4, 1e-4)
-BF16 = (2e-3, 3e-2, 3e-2)
-FP8 = (1e-2, 1e-1, 1e-1)
+BF16 = (1e-3, 1e-2, 2e-2)
+FP8 = (5e-3, 4e-2, 4e-2)
 FP8_ADAPTER = (*FP8[:2], 3e-1)  # a B matrix starts at zero, so this is a share of the update, not of the weight
 
 EVERY_KIND = """

@@ -11,7 +11,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from archspan.config.load import Config, Overrides, load_settings
+from archspan.config.load import Config, Overrides, load_for_a_model, load_settings
 from archspan.errors import ArchspanError, InputError, RunError
 from archspan.registry import load_plugins
 
@@ -44,6 +44,6 @@ def tokenize(config: Config = None, overrides: Overrides = None) -> Path:
 
 
 def _run(verb: str, config: Config, overrides: Overrides) -> Any:
-    settings = load_settings(config, overrides)
+    settings = (load_for_a_model if verb in ("export", "generate") else load_settings)(config, overrides)
     load_plugins(settings.plugins)
     return getattr(import_module(f"archspan.jobs.{verb}"), verb)(settings)

@@ -3,6 +3,8 @@ import pytest
 import archspan
 from archspan.config.load import load_settings, parse_overrides
 from archspan.config.rules import RULES, Placement, Sizes, check_layout
+from archspan.config.schema import LayoutSettings
+from archspan.parallel.mesh import Mesh
 from tests.jobs.running import refusal
 from tests.small import QWEN3, run_settings
 
@@ -48,3 +50,11 @@ def test_the_nearest_layout_comes_first():
 def test_where_no_layout_works_the_message_says_what_does():
     placement = Placement(Sizes(2, 40, 64, 2, 2, 16, 100), load_settings().layout, 2, 2, fp8=True)
     assert "train.precision=bf16" in refusal(check_layout, placement)
+
+
+@pytest.mark.parametrize(("ranks", "tp", "pp"), [(24, 1, 4), (24, 2, 2), (16, 2, 1), (16, 1, 4), (48, 4, 1), (8, 1, 1)])
+def test_shards_within_a_node_never_straddle_two(ranks, tp, pp):
+    layout = LayoutSettings(tp=tp, pp=pp, shard_within="node")
+    placement = Placement(Sizes(8, 64, 128, 8, 8, 16, 100), layout, ranks, per_node=8)
+    groups = Mesh(pp=pp, dp=placement.dp, tp=tp, shards=placement.shards).shard_groups()
+    assert all(len({rank // 8 for rank in group}) == 1 < len(group) for group in groups)

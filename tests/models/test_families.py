@@ -70,8 +70,8 @@ def reference(request, tmp_path):
 def test_logits_agree_in_one_pass_and_through_the_cache(reference, tmp_path):
     model, tokens = open_model(ModelSettings(path=str(tmp_path / "model")), 0), list(range(0, 250, 5))
     decoding = Decoding(model.decoder, model.weights(), torch.float32, World(choose_device(0)))
-    expected, context = reference(torch.tensor([tokens])).logits[0], CachedContext(50)
-    assert distance(decoding.logits(tokens, CachedContext(50), last=50), expected) < 1e-4
+    expected, context = reference(torch.tensor([tokens])).logits[0], CachedContext()
+    assert distance(decoding.logits(tokens, CachedContext(), last=50), expected) < 1e-4
     parts = [decoding.logits(part, context, last=len(part)) for part in (tokens[:20], tokens[20:21], tokens[21:])]
     assert distance(torch.cat(parts), expected) < 1e-4
 

@@ -106,3 +106,10 @@ def test_recomputation_keeps_less():
 
     none, selective, full = map(kept_bytes, ("none", "selective", "full"))
     assert full < 0.2 * none < selective < 0.75 * none
+
+
+def test_bf16_state_keeps_the_gradient_of_a_thousand_micro_batches():
+    small, lengths = QWEN3 | {"num_hidden_layers": 1}, [(16,)] * 1024
+    settings = {"train__precision": "bf16", "optimizer__state": "bf16", "train__global_batch": 1024}
+    (_, many), (_, one) = (outcome(lengths, small, train__micro_batch=size, **settings) for size in (1, 1024))
+    assert worst(many, one) < 0.01

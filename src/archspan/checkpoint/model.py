@@ -48,6 +48,11 @@ class StoredModel:
     def _open(self, origin: Origin, hosts: Group | None) -> Tensors:
         if origin.path is None:
             return self._drawn(origin)
+        if Path(origin.path).is_absolute() and not Path(origin.path).exists():
+            raise InputError(
+                f"model.path: the LoRA run needs its base model, which was in {origin.path}. Put it back; or, if it "
+                "has moved, export the adapter alone with export.adapter=true."
+            )
         if Path(origin.path).is_absolute() and origin_of(origin.path).fingerprint != origin.fingerprint:
             raise InputError(f"model.path: the weights in {origin.path} are no longer those that the run began with.")
         if (checkpoint := find_checkpoint(origin.path, "model.path")) is None:
@@ -79,11 +84,28 @@ def open_model(settings: ModelSettings, seed: int) -> StoredModel:
     return StoredModel(overridden(fields, settings.config), origin, folder, settings.tokenizer or tokenizer)
 
 
+def open_finished_model(settings: ModelSettings, seed: int) -> StoredModel:
+    """For using a model rather than training it, where random weights are a mistake unless they were asked for."""
+    model = open_model(settings, seed)
+    if model.origin.path is None and settings.init != "random":
+        raise InputError("model.path names no weights. Name a model or a run, or set model.init=random.")
+    return model
+
+
 def continued_model(checkpoint: Checkpoint, settings: ModelSettings, overrides: Fields) -> StoredModel:
     """The model of a run that carries on from a checkpoint. Its weights are still those that the run began with."""
     fields = overridden(read_fields(checkpoint.folder / "config.json"), overrides)
     tokenizer = settings.tokenizer or checkpoint.run.tokenizer or str(checkpoint.folder)
-    return StoredModel(fields, checkpoint.run.origin, checkpoint.folder, tokenizer)
+    origin, moved = checkpoint.run.origin, settings.path
+    if (
+        origin.path
+        and moved
+        and Path(origin.path).is_absolute()
+        and not Path(origin.path).exists()
+        and Path(moved).is_dir()
+    ):
+        origin = origin.model_copy(update={"path": moved})  # its fingerprint is checked when it is read
+    return StoredModel(fields, origin, checkpoint.folder, tokenizer)
 
 
 def find_checkpoint(name: str, key: str) -> Checkpoint | None:

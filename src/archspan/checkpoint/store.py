@@ -9,6 +9,7 @@ from typing import Any
 
 from archspan.registry import Registry
 
+PINNED = "pinned"  # a file in a checkpoint that another run cannot do without
 STORES: Registry[type["FolderStore"]] = Registry("checkpoint store")
 
 
@@ -43,6 +44,8 @@ class FolderStore:
         flush(self._folder(step).parent)
 
     def delete(self, step: int) -> None:
+        if (self._folder(step) / PINNED).exists():
+            return
         self.staging(step).parent.mkdir(exist_ok=True)
         shutil.rmtree(self._folder(step).rename(self.staging(step)))
 

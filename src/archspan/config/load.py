@@ -27,7 +27,20 @@ REPLACED_WHOLE = {("data", "path")}
 def load_settings(config: Config = None, overrides: Overrides = None) -> Settings:
     """`overrides` has dotted keys or nested tables, and `None` unsets a key."""
     table = _read_with_bases(find_config(config), ()) if config is not None else {}
-    return _validate(_overridden(table, overrides or {}))
+    settings = _validate(_overridden(table, overrides or {}))
+    _check_homes(settings)
+    return settings
+
+
+def load_for_a_model(config: Config, overrides: Overrides) -> Settings:
+    """For verbs that use a finished model. A training run's settings name the one that it starts from."""
+    settings, own = load_settings(config, overrides), load_settings(config)
+    if settings.model.path == own.model.path and any(getattr(own.train, key) is not None for key in LENGTH_KEYS):
+        raise InputError(
+            f"{config} describes a training run, so its model is the untrained one. "
+            f"Name the run in model.path instead, such as model.path={own.out or 'runs/first'}."
+        )
+    return settings
 
 
 def updated(settings: Settings, overrides: Mapping[str, Any]) -> Settings:
@@ -67,7 +80,7 @@ def setting_fields(section: type[Section] = Settings, prefix: str = "") -> Itera
 
 def find_config(name: str | os.PathLike[str], folder: Path = Path()) -> Path:
     recipes = recipe_files()
-    if (path := folder / Path(name).expanduser()).is_file():
+    if (path := folder / os.path.expanduser(name)).is_file():  # noqa: PTH111
         return path
     if name in recipes:
         return recipes[str(name)]
@@ -154,6 +167,16 @@ def _validate(table: Table) -> Settings:
     raise InputError(f"{key}{given}: {', or '.join(reasons)}.")
 
 
+def _check_homes(settings: Settings) -> None:
+    paths = {"out": settings.out, "train.fork": settings.train.fork} | {
+        f"{table}.{key}": value for table in ("model", "data") for key, value in getattr(settings, table)
+    }
+    for key, value in paths.items():
+        for path in value if key == "data.path" and isinstance(value, dict) else [value]:
+            if isinstance(path, str) and os.path.expanduser(path).startswith("~"):  # noqa: PTH111, Path's would raise
+                raise InputError(f"{key}: {path!r} names the home of no user. Check the path, or begin it with ./")
+
+
 def _reworded(message: str) -> str:
     """From Python's terms to TOML's."""
     message = re.sub(r"valid dictionary.*", "table", message).replace("valid tuple", "list in [brackets]")
@@ -161,6 +184,8 @@ def _reworded(message: str) -> str:
 
 
 def _unknown(key: str) -> str:
+    if key == "layout.dp":
+        return "layout.dp is not a setting. It is what the ranks leave over: ranks / (tp x cp x pp)."
     known = [name for name, _ in setting_fields()]
     same_leaf = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
     nearest = difflib.get_close_matches(key, same_leaf or known, n=1, cutoff=0)[0]

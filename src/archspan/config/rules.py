@@ -40,7 +40,9 @@ class Placement:
         """The ranks that share one copy of the state."""
         within, holders = self.layout.shard_within, self.dp * self.layout.cp
         if within == "node":
-            return min(holders, max(1, self.per_node // self.layout.tp))
+            # Groups of this size never straddle two nodes, wherever a pipeline stage begins.
+            in_a_node = 1 if self.per_node % self.layout.tp else self.per_node // self.layout.tp
+            return math.gcd(holders, in_a_node)
         return holders if within == "job" else within
 
 

@@ -22,7 +22,7 @@ class ModelSettings(Section):
     init: Literal["pretrained", "random"] | None = None
     """Default: `pretrained`, or `random` where there is only a config."""
     config: dict[str, Any] = Field(default_factory=dict)
-    """Fields that override the model's config.json. With `model_type` they can stand in for `path`."""
+    """Fields that override config.json's. With `model_type` they can stand in for `path`. `null` is null."""
     tokenizer: str | None = None
     """A hub id or folder, or `bytes`, which needs no files. Default: the model's."""
 
@@ -139,7 +139,7 @@ class LoraSettings(Section):
 
 class ExportSettings(Section):
     dtype: Literal["fp32", "bf16", "fp16"] | None = None
-    """Default: that of the model which the run began with."""
+    """Default: the one that the model's config names."""
     adapter: bool = False
     """Write a LoRA run's adapter for PEFT, instead of the merged model."""
     shard_gib: PositiveFloat = 2.0
@@ -167,7 +167,7 @@ class LogSettings(Section):
 class Settings(Section):
     out: str | None = None
     """The folder to write."""
-    seed: NonNegativeInt = 1234
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 1234
     """Of initialisation, data order, rounding and sampling."""
     ranks: PositiveInt | None = None
     """Processes to start here. Default: every visible GPU, else 1. A launcher's count wins."""

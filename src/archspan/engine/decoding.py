@@ -35,11 +35,13 @@ class Decoding:
         return self._head.logits(rows["hidden"][-last:], context).float()
 
     def tokens(self, prompt: list[int], count: int, temperature: float, random: torch.Generator) -> Iterator[int]:
-        context, tokens = CachedContext(len(prompt) + count), prompt
+        context, tokens = CachedContext(), prompt
         for _ in range(count):
             logits = self.logits(tokens, context)[0]
             choice = (
-                (logits / temperature).softmax(0).multinomial(1, generator=random) if temperature else logits.argmax()
+                (logits / max(temperature, 1e-6)).softmax(0).multinomial(1, generator=random)
+                if temperature
+                else logits.argmax()
             )
             tokens = [int(choice)]
             yield tokens[0]

@@ -10,7 +10,7 @@ from archspan.checkpoint.tensors import Random, Tensors
 from archspan.config.rules import Placement
 from archspan.config.schema import Settings
 from archspan.engine.batch import Batch, Loader
-from archspan.engine.memory import default_fp8_copies
+from archspan.engine.memory import default_fp8_copies, gradient_dtype
 from archspan.engine.objectives import OBJECTIVES
 from archspan.engine.optimizer import Optimizer
 from archspan.engine.runner import Runner
@@ -48,7 +48,7 @@ class Engine:
     def __init__(self, towers: Sequence[Tower], settings: Settings, world: World) -> None:
         """The last tower has the loss. The settings' defaults must have been resolved."""
         dtype, self._world, self._seed = DTYPES[settings.train.precision or "fp32"], world, settings.seed
-        storage = Storage(dtype, DTYPES[settings.optimizer.state])
+        storage = Storage(dtype, DTYPES[settings.optimizer.state], gradient_dtype(settings, towers[-1].mesh.dp))
         self.stages = Stages(towers, storage, settings.data.seq_len, world)
         self.optimizer = Optimizer(self.stages.buffers, settings.optimizer, dtype, settings.seed, world)
         self.runner = Runner(self.stages, settings.train.recompute, world)

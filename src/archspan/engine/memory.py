@@ -12,6 +12,7 @@ from archspan.config.schema import Settings
 RESERVE = 7 * 2**30  # a chunk of logits, one layer's backward pass, CUDA's and NCCL's own, and fragments
 ENOUGH_ROWS = {"cuda": 32768, "cpu": 4096}  # more in one pass gain nothing
 MICROS_PER_STAGE = 4  # fewer leave a pipeline's bubble above a fifth
+LONGEST_BF16_SUM = 128  # micro-batches; at 1,024 the later ones are rounded away, and a gradient is 10% short
 
 
 class Needs(NamedTuple):
@@ -34,6 +35,11 @@ def capacity(device: torch.device) -> float:
     return torch.cuda.get_device_properties(device).total_memory - RESERVE if device.type == "cuda" else torch.inf
 
 
+def gradient_dtype(settings: Settings, dp: int) -> torch.dtype:
+    micros = settings.train.global_batch / (dp * (settings.train.micro_batch or 1))
+    return torch.bfloat16 if settings.optimizer.state == "bf16" and micros <= LONGEST_BF16_SUM else torch.float32
+
+
 def estimate(placement: Placement, settings: Settings) -> Needs:
     model, layout, train = placement.model, placement.layout, settings.train
     q, qkv = model.heads * model.head_dim, (model.heads + 2 * model.kv_heads) * model.head_dim
@@ -46,7 +52,8 @@ def estimate(placement: Placement, settings: Settings) -> Needs:
         whole, sharded = size * tables + (0 if fp8 else size * matrices), 0.0
     else:
         state = 4 if settings.optimizer.state == "fp32" else 2
-        whole, sharded = (size + state) * (matrices + tables), (2 + (state != size)) * state * (matrices + tables)
+        whole = (size + gradient_dtype(settings, placement.dp).itemsize) * (matrices + tables)
+        sharded = (2 + (state != size)) * state * (matrices + tables)
     if released:  # one table and its gradient, and two layers, are whole at a time
         whole, sharded = (size + 4) * (tables + 2 * matrices * layout.pp / model.layers), whole + sharded
 

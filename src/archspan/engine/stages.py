@@ -19,7 +19,8 @@ from archspan.parallel.world import World
 @dataclass(frozen=True)
 class Storage:
     dtype: torch.dtype  # that layers compute in
-    state: torch.dtype | None = None  # of master weights, gradients and moments; None where nothing learns
+    state: torch.dtype | None = None  # of master weights and moments; None where nothing learns
+    summed: torch.dtype | None = None  # of gradients
 
 
 @dataclass
@@ -85,10 +86,10 @@ def _stages_of(tower: Tower, storage: Storage, span: int, world: World) -> list[
 def _buffer(weights: list[Weight], holders: Holders, storage: Storage, release: bool, device: torch.device) -> Buffer:
     if not weights[0].requires_grad:
         dtype = E4M3 if all(weight.fp8 for weight in weights) else storage.dtype
-        return Buffer(weights, holders, dtype, None, release, device)
+        return Buffer(weights, holders, dtype, None, None, release, device)
     for weight in weights:
         weight.register_post_accumulate_grad_hook(Weight.take_autograd_gradient)
-    return Buffer(weights, holders, storage.dtype, storage.state, release, device)
+    return Buffer(weights, holders, storage.dtype, storage.state, storage.summed, release, device)
 
 
 def _graph_of(stages: Sequence[Stage], span: int) -> Graph:

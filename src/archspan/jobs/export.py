@@ -17,7 +17,7 @@ from rich.console import Console
 from torch import Tensor
 
 from archspan.checkpoint.manifest import Origin
-from archspan.checkpoint.model import StoredModel, find_checkpoint, lora_of, open_model
+from archspan.checkpoint.model import StoredModel, find_checkpoint, lora_of, open_finished_model
 from archspan.checkpoint.saver import write_tensors
 from archspan.checkpoint.tensors import Tensors, whole_tensors
 from archspan.config.schema import Settings
@@ -60,7 +60,7 @@ def export(settings: Settings) -> Path:
 
 @contextmanager
 def _prepared(settings: Settings, ranks: int, per_node: int) -> Iterator[None]:
-    out, model = settings.out_folder, open_model(settings.model, settings.seed)
+    out, model = settings.out_folder, open_finished_model(settings.model, settings.seed)
     for folder in _sources(model.origin):
         if folder.is_relative_to(out):
             raise InputError(f"out: {out} holds the model that is being exported. Choose another folder.")
@@ -93,7 +93,7 @@ def _refuse_foreign(out: Path, names: list[str]) -> None:
 
 
 def _export_on_rank(settings: Settings, world: World, console: Console, prepared: None) -> str:
-    out, model = settings.out_folder, open_model(settings.model, settings.seed)
+    out, model = settings.out_folder, open_finished_model(settings.model, settings.seed)
     plan = _plan(model, settings, world.hosts)
     for file, names in list(plan.shards.items())[world.rank :: world.size]:
         world.doing, path = ("writing", file), out / STAGING / file
@@ -113,7 +113,7 @@ def _export_on_rank(settings: Settings, world: World, console: Console, prepared
         verified = f"{len(plan.dtypes)} tensors were read back, are finite, and equal their source's bit for bit"
         record = {"written_by": "archspan", "source": model.origin.path, "verified": verified, "peak_memory_gib": peaks}
         _publish(out, plan, record | {"files": plan.names})
-        log.info("Wrote %s. Its %s.", out, verified)
+        log.info("Wrote %s from %s. Its %s.", out, model.origin.path or "random weights", verified)
     return str(out)
 
 
@@ -121,11 +121,12 @@ def _plan(model: StoredModel, settings: Settings, hosts: Group | None) -> _Plan:
     asked = settings.export.dtype and DTYPES[settings.export.dtype]
     files = tokenizer_files(model.tokenizer, settings.data.chat_template)
     checkpoint = find_checkpoint(model.origin.path, "model.path") if model.origin.path else None
-    source = model.weights(hosts)
     if settings.export.adapter:
         if checkpoint is None or (lora := lora_of(checkpoint)) is None:
             raise InputError("export.adapter = true, but model.path is not a LoRA run. Unset it to export the model.")
-        source = checkpoint.tensors("weights")
+        if hosts is not None:
+            checkpoint.verify(hosts, moments=False)
+        source: Tensors = checkpoint.tensors("weights")
         files["adapter_config.json"] = as_json({
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
@@ -138,7 +139,7 @@ def _plan(model: StoredModel, settings: Settings, hosts: Group | None) -> _Plan:
         dtypes = dict.fromkeys(source.shapes, asked or torch.float32)
         return _Plan(source, dtypes, {"adapter_model.safetensors": list(dtypes)}, "base_model.model.", files)
 
-    names = list(model.random.shapes)
+    source, names = model.weights(hosts), list(model.random.shapes)
     if asked is None and model.origin.path and not checkpoint:  # an untrained model stays exactly as it is
         dtypes = {name: source.read(Box.all_of(name, source.shapes[name]).with_rows(0, 1)).dtype for name in names}
     else:

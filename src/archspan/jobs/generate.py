@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from archspan.checkpoint.model import StoredModel, open_model
+from archspan.checkpoint.model import StoredModel, open_finished_model
 from archspan.config.launcher import launched_rank
 from archspan.config.schema import GenerateSettings, Settings
 from archspan.data.prompts import read_prompts
@@ -29,7 +29,7 @@ def generate(settings: Settings) -> list[str]:
     if settings.generate.prompt is None and settings.data.path is None:
         raise InputError("There is nothing to complete. Set generate.prompt, or name a file of prompts in data.path.")
     prompts = read_prompts(settings.data) if settings.generate.prompt is None else [settings.generate.prompt]
-    model = open_model(settings.model, settings.seed)
+    model = open_finished_model(settings.model, settings.seed)
     vocabulary, tokenizer = model.decoder.sizes.vocabulary, tokenizer_of(model)
     if settings.data.chat_template:
         tokenizer.chat_template = load_chat_template(settings.data.chat_template)

@@ -67,7 +67,10 @@ def check_fork(checkpoint: Checkpoint, settings: Settings, model: StoredModel) -
     if settings.model.path not in (None, before.model.path, settings.train.fork):
         _check_origin(checkpoint, open_model(settings.model, settings.seed), before, settings)
     if not settings.lora:
-        check_shapes(checkpoint.tensors("weights"), model.random, "train.fork")
+        stored = checkpoint.tensors("weights")
+        check_shapes(stored, model.random, "train.fork")
+        if lost := stored.shapes.keys() - model.random.shapes.keys():
+            raise InputError(f"train.fork has a trained tensor {min(lost)}, for which model.config leaves no place.")
 
 
 def _must_compare(before: Settings, settings: Settings) -> bool:

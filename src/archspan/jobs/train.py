@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from rich.console import Console
 
+from archspan.checkpoint.model import find_checkpoint
+from archspan.checkpoint.store import PINNED
 from archspan.checkpoint.tensors import Tensors
 from archspan.config.course import Course
 from archspan.config.load import updated
@@ -51,6 +53,7 @@ def _prepared(settings: Settings, ranks: int, per_node: int) -> Iterator[Inputs]
         if inputs is None or folder.exists:
             inputs = _checked_inputs(settings, ranks, per_node)
         store_of(settings).clean()
+        _pin_base(inputs)
         try:
             yield inputs
         except BaseException as error:
@@ -61,9 +64,21 @@ def _prepared(settings: Settings, ranks: int, per_node: int) -> Iterator[Inputs]
 def _checked_inputs(settings: Settings, ranks: int, per_node: int) -> Inputs:
     inputs = open_inputs(settings, ranks, per_node)
     _warn_of_repeats(resolved_course(inputs))
+    longest = inputs.model.decoder.config.max_position_embeddings
+    if settings.data.seq_len > longest:
+        log.warning("data.seq_len is above the model's max_position_embeddings of %d, which servers go by.", longest)
     if inputs.needs_base:
         inputs.model.weights()  # one download, before the ranks need it
     return inputs
+
+
+def _pin_base(inputs: Inputs) -> None:
+    """A LoRA run's checkpoints are nothing without its base, so the run that the base is from must not prune it."""
+    if inputs.settings.lora and (path := inputs.model.origin.path) and (base := find_checkpoint(path, "model.path")):
+        try:
+            (base.folder / PINNED).touch()
+        except OSError as error:
+            log.warning("Keep %s, which this run needs. It cannot be pinned: %s.", base.folder, error.strerror)
 
 
 def _train_on_rank(settings: Settings, world: World, console: Console, inputs: Inputs | None) -> dict[str, Any]:
@@ -127,7 +142,7 @@ def _end(folder: RunFolder, loop: Loop) -> dict[str, Any]:
     store_of(loop.settings).clean()
     folder.end(state)
     config = shlex.quote(str(folder.path / "config.toml"))
-    hint = "" if state == "finished" else f" `archspan train {config}` resumes it."
+    hint = "" if state == "finished" or not loop.settings.checkpoint.save else f" `archspan train {config}` resumes it."
     log.info("The run in %s %s at step %d.%s", folder.path, state, step, hint)
     return {"out": str(folder.path), "state": state, "step": step} | folder.last_metrics
 

@@ -14,11 +14,12 @@ from transformers import CONFIG_MAPPING
 
 from archspan.errors import InputError
 from archspan.models import FAMILIES, Decoder
-from archspan.models.decoder import NEUTRAL
+from archspan.models.decoder import NEUTRAL, ROPE_TYPES
 
 Fields = dict[str, Any]
 
-OLDER_NAMES = {"rope_theta", "rope_scaling", "torch_dtype"}
+ROPE_FIELDS = {"rope_parameters", "rope_scaling", "rope_theta"}
+DTYPE_FIELDS = ("dtype", "torch_dtype")
 
 
 def read_fields(path: Path) -> Fields:
@@ -32,46 +33,55 @@ def read_fields(path: Path) -> Fields:
 
 
 def overridden(fields: Fields, overrides: Mapping[str, Any]) -> Fields:
+    """A field that follows from others is rewritten only if an override touches those. "null" stands for null."""
     if not overrides:
         return fields
+    overrides = {name: None if value == "null" else value for name, value in overrides.items()}
     if overrides.get("model_type", fields.get("model_type")) != fields.get("model_type", overrides.get("model_type")):
         raise InputError(
             f"model.config.model_type = {overrides['model_type']!r}, but model.path is a {fields['model_type']!r}. "
             "To use that model as it is, unset the overrides with `model.config=`."
         )
-    known = {*_config_class({**fields, **overrides})().to_dict(), *fields, *NEUTRAL, *OLDER_NAMES, "head_dim"}
-    for name in overrides.keys() - known:
-        nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
-        raise InputError(f"model.config.{name} is not a field of this model's config. The nearest one is {nearest}.")
+    merged = fields | overrides
+    known = {*_config_class(merged)().to_dict(), *fields, *NEUTRAL, *ROPE_FIELDS, *DTYPE_FIELDS, "head_dim"}
+    _require_known(overrides, known, "model.config", "this model's config")
 
-    merged = {**fields, **overrides}
-    for name, value in overrides.items():
-        if isinstance(value, dict) and isinstance(fields.get(name), dict):
-            merged[name] = {**fields[name], **value}
-    if "rope_parameters" in merged:  # transformers would let it hide the older fields, whichever the user set
-        merged.pop("rope_theta", None), merged.pop("rope_scaling", None)
-        merged["rope_parameters"] = {**_rope(fields), **_rope(overrides)}
-    if "torch_dtype" in overrides or "dtype" in overrides:
-        merged = with_dtype(merged, overrides.get("dtype") or overrides["torch_dtype"])
-    if merged.get("layer_types") and "layer_types" not in overrides:
-        if {"use_sliding_window", "max_window_layers"} & overrides.keys() or len(set(merged["layer_types"])) == 1:
-            del merged["layer_types"]  # it follows from the other fields
-        else:
-            merged["layer_types"] = merged["layer_types"][: merged["num_hidden_layers"]]
+    if ROPE_FIELDS & overrides.keys():
+        rope, rest = _rope(fields | {"model_type": merged["model_type"]}, overrides), _without(merged, ROPE_FIELDS)
+        older = {"rope_theta": rope["rope_theta"], "rope_scaling": _without(rope, {"rope_theta"})}
+        older["rope_scaling"] = None if rope["rope_type"] == "default" else older["rope_scaling"]
+        merged = rest | ({"rope_parameters": rope} if "rope_parameters" in merged else older)
+    for name in (name for name in DTYPE_FIELDS if name in overrides):
+        merged = with_dtype(merged, overrides[name])
+    if (kinds := fields.get("layer_types")) and "layer_types" not in overrides:
+        if {"use_sliding_window", "max_window_layers"} & overrides.keys():
+            del merged["layer_types"]
+        elif isinstance(layers := overrides.get("num_hidden_layers"), int):
+            merged["layer_types"] = (kinds + kinds[-1:] * layers)[:layers]
+    if overrides.get("sliding_window") and set(getattr(_parsed(merged), "layer_types", None) or ()) == {
+        "full_attention"
+    }:
+        raise InputError(
+            "model.config.sliding_window applies to no layer. Set use_sliding_window and max_window_layers too."
+        )
     return merged
 
 
 def with_dtype(fields: Fields, dtype: str) -> Fields:
-    return fields | dict.fromkeys([name for name in ("dtype", "torch_dtype") if name in fields] or ["dtype"], dtype)
+    return fields | dict.fromkeys([name for name in DTYPE_FIELDS if name in fields] or ["dtype"], dtype)
 
 
 def decoder_of(fields: Fields) -> Decoder:
+    config = _parsed(fields)
+    return FAMILIES.parts[fields["model_type"]](config)
+
+
+def _parsed(fields: Fields) -> Any:
     config_class = _config_class(fields)
     try:
-        config = config_class.from_dict(copy.deepcopy(fields))
+        return config_class.from_dict(copy.deepcopy(fields))
     except Exception as error:  # transformers' validation has no common base class
         raise InputError(f"model.config: transformers refuses this config: {' '.join(str(error).split())}") from None
-    return FAMILIES.parts[fields["model_type"]](config)
 
 
 def _config_class(fields: Fields) -> Any:
@@ -81,8 +91,34 @@ def _config_class(fields: Fields) -> Any:
     return CONFIG_MAPPING[fields["model_type"]]
 
 
-def _rope(fields: Mapping[str, Any]) -> Fields:
-    rope = {**(fields.get("rope_parameters") or {}), **(fields.get("rope_scaling") or {})}
-    if "type" in rope:
-        rope["rope_type"] = rope.pop("type")
-    return rope | ({"rope_theta": fields["rope_theta"]} if "rope_theta" in fields else {})
+def _rope(fields: Fields, overrides: Mapping[str, Any]) -> Fields:
+    """The model's rotary parameters with the overrides, which may use either generation of names."""
+    given: Fields = {}
+    for name in ("rope_parameters", "rope_scaling"):
+        table = overrides.get(name, {})
+        if not isinstance(table, dict | None):
+            raise InputError(
+                f'model.config.{name} = {table!r} must be a table, such as {{rope_type = "yarn", factor = 4}}.'
+            )
+        given |= {"rope_type": "default"} if table is None else table
+    if "type" in given:
+        given["rope_type"] = given.pop("type")
+    if "rope_theta" in overrides:
+        given["rope_theta"] = overrides["rope_theta"]
+
+    old = _without(_parsed(fields).rope_parameters, {"type"})
+    kind = given.get("rope_type", old["rope_type"])
+    if kind in ROPE_TYPES:
+        known = {"rope_type", "rope_theta", "partial_rotary_factor", *ROPE_TYPES[kind]}
+        _require_known(given, known, "model.config.rope_parameters", f"the rope_type {kind!r}")
+    return (old if kind == old["rope_type"] else {"rope_theta": old["rope_theta"]}) | given
+
+
+def _require_known(given: Mapping[str, Any], known: set[str], key: str, owner: str) -> None:
+    for name in sorted(given.keys() - known):
+        nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
+        raise InputError(f"{key}.{name} is not a field of {owner}. The nearest one is {nearest}.")
+
+
+def _without(fields: Fields, names: set[str]) -> Fields:
+    return {name: value for name, value in fields.items() if name not in names}

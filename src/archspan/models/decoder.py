@@ -19,7 +19,15 @@ from archspan.registry import Registry
 
 FAMILIES: Registry[type["Decoder"]] = Registry("model family")  # by the config's `model_type`
 
-ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+_LONGER = ("factor", "original_max_position_embeddings")
+ROPE_TYPES = {  # with their parameters
+    "default": (),
+    "linear": ("factor",),
+    "llama3": (*_LONGER, "low_freq_factor", "high_freq_factor"),
+    "yarn": (*_LONGER, "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
+}
+SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+OPTIONAL_SIZES = ("num_key_value_heads", "head_dim", "sliding_window")
 
 # Fields that would change what a model computes, with the values at which they don't. None is always such a value.
 NEUTRAL: dict[str, tuple[Any, ...]] = {
@@ -100,21 +108,21 @@ class Decoder:
         config, fields = self.config, self.config.to_dict()
         for field, neutral in NEUTRAL.items():
             if field not in self.computes and fields.get(field) not in (None, *neutral):
-                self.refuse(field, f"set it to {neutral[0]!r}" if neutral else "remove it")
-        for field in ("vocab", "hidden", "intermediate"):
-            if getattr(config, f"{field}_size") < 1:
-                self.refuse(f"{field}_size", "it must be positive")
-        for field in ("num_hidden_layers", "num_attention_heads", "num_key_value_heads"):
-            if getattr(config, field) < 1:
-                self.refuse(field, "it must be positive")
+                self.refuse(field, f"set it to {neutral[0]!r}" if neutral else "set it to null")
+        for field in (*SIZES, *(field for field in OPTIONAL_SIZES if fields.get(field) is not None)):
+            if not isinstance(fields[field], int) or fields[field] < 1:
+                self.refuse(field, "it must be a positive integer")
         if not all(name.endswith("ForCausalLM") for name in config.architectures or ()):
             self.refuse("architectures", "only causal language models are trained")
         if set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
             self.refuse("layer_types", "a layer has full_attention or sliding_attention")
         if config.rope_parameters["rope_type"] not in ROPE_TYPES:
-            self.refuse("rope_parameters", f"the rope_type in it, or in rope_scaling, must be one of {ROPE_TYPES}")
+            self.refuse("rope_parameters", f"the rope_type in it, or in rope_scaling, must be one of {[*ROPE_TYPES]}")
         if config.rope_parameters.get("partial_rotary_factor") not in (None, 1):
             self.refuse("rope_parameters", "its partial_rotary_factor must be 1")
+        for name, value in config.rope_parameters.items():
+            if name in ("rope_theta", "factor") and not (isinstance(value, int | float) and value > 0):
+                self.refuse("rope_parameters", f"its {name} must be a positive number")
 
     def refuse(self, field: str, cure: str) -> NoReturn:
         value = self.config.to_dict().get(field)
@@ -122,7 +130,9 @@ class Decoder:
 
     def window(self, layer: int) -> int | None:
         """For families that list each layer's kind of attention."""
-        return self.config.sliding_window if self.config.layer_types[layer] == "sliding_attention" else None
+        if self.config.layer_types[layer] != "sliding_attention":
+            return None
+        return self.config.sliding_window or self.refuse("layer_types", "set use_sliding_window and sliding_window too")
 
     def _rotary(self) -> Rotary:
         rope, head_dim = self.config.rope_parameters, self.sizes.head_dim

@@ -55,7 +55,7 @@ class PackedContext(Context):
         return heads_to_rows(self._attend(q, k, v, window if window and window < self.longest else None), self.cp)
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
-        fused = q.is_cuda and q.dtype != torch.float32
+        fused = q.is_cuda and q.dtype != torch.float32 and q.shape[2] % 8 == 0 and q.shape[2] <= 256
         even = self.longest * len(self.lengths) == len(q)
         if even and not (fused and (window or self.longest % 128)):  # an odd length is unlikely to come again
             batched = (x.view(-1, self.longest, *x.shape[1:]) for x in (q, k, v))
@@ -70,8 +70,8 @@ class PackedContext(Context):
 class CachedContext(Context):
     """One sequence that grows. Keys and values of the earlier rows are kept."""
 
-    def __init__(self, capacity: int) -> None:
-        self.capacity, self.length = capacity, 0
+    def __init__(self) -> None:
+        self.length = 0
         self._cache: dict[object, Tensor] = {}
 
     def advance(self, tokens: Tensor) -> None:
@@ -80,8 +80,11 @@ class CachedContext(Context):
         self.length += len(tokens)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, layer: object, window: int | None) -> Tensor:
-        if layer not in self._cache:
-            self._cache[layer] = k.new_empty(2, 1, self.capacity, *k.shape[1:])
+        kept = self._cache.get(layer)
+        if kept is None or kept.shape[2] < self.length:
+            self._cache[layer] = k.new_empty(2, 1, 2 * self.length, *k.shape[1:])
+            if kept is not None:
+                self._cache[layer][:, :, : kept.shape[2]] = kept
         keys, values = self._cache[layer][:, :, : self.length]
         keys[0, -len(q) :], values[0, -len(q) :] = k, v
         first = max(0, self.length - len(q) + 1 - window) if window else 0

@@ -54,10 +54,11 @@ class Buffer:
         holders: Holders,
         dtype: torch.dtype,
         state: torch.dtype | None,
+        summed: torch.dtype | None,
         release: bool,
         device: torch.device,
     ) -> None:
-        """Layers compute in `dtype`. `state` is that of master weights and gradients, and `None` if they are frozen."""
+        """Layers compute in `dtype`. Master weights are in `state` and gradients in `summed`, unless frozen."""
         self.weights, self.holders, self.learns, self.releases = weights, holders, state is not None, release
         self._starts, size = _arrange(weights, holders.shards.size)
         self._own = slice(size * holders.shards.index, size * (holders.shards.index + 1))
@@ -66,10 +67,12 @@ class Buffer:
         self._whole = torch.zeros(size * holders.shards.size, dtype=dtype, device=device)
         self.shard = self._whole[self._own].clone() if self.releases else self._whole[self._own]
         self.master = self.shard if state in (None, dtype) else torch.zeros_like(self.shard, dtype=state)
-        self._whole_gradient = None if self.releases or not self.learns else self.master.new_zeros(len(self._whole))
+        self._whole_gradient = (
+            None if self.releases or not self.learns else self.master.new_zeros(len(self._whole), dtype=summed)
+        )
         if self.learns:
             whole = self._whole_gradient
-            self.gradient = torch.zeros_like(self.master) if whole is None else whole[self._own]
+            self.gradient = torch.zeros_like(self.master, dtype=summed) if whole is None else whole[self._own]
         for weight, start in zip(weights, self._starts, strict=True):
             weight.data = _view(self._whole, weight, start)
             weight.find_gradient = functools.partial(self._gradient_of, weight, start)
@@ -157,7 +160,7 @@ class Buffer:
 
     def _gradient_of(self, weight: Weight, start: int) -> Tensor:
         if self._whole_gradient is None:
-            self._whole_gradient = self.master.new_zeros(len(self._whole))
+            self._whole_gradient = self.gradient.new_zeros(len(self._whole))
         return _view(self._whole_gradient, weight, start)
 
     def _cut(self) -> Iterator[Piece]:

@@ -1,0 +1,58 @@
+"""A verb uses the weights that the user means, and loses none of them on the way."""
+
+import shutil
+
+import pytest
+
+import archspan
+from tests.reference import save_reference
+from tests.small import QWEN3, run_settings, saved_steps
+
+UNTIED = QWEN3 | {"tie_word_embeddings": False}
+
+
+@pytest.mark.parametrize("verb", [archspan.export, archspan.generate])
+def test_a_training_config_does_not_stand_for_its_result(verb, documents, tmp_path):
+    save_reference(tmp_path / "base", QWEN3)
+    archspan.train(None, run_settings(tmp_path / "run", documents, {}, model__path=tmp_path / "base", train__steps=1))
+    rest = {"out": tmp_path / "new", "generate.prompt": "a", "generate.max_tokens": 1}
+    for config in (tmp_path / "run/config.toml", "tiny"):
+        with pytest.raises(archspan.InputError, match=r"untrained.*model.path="):
+            verb(config, rest)
+    with pytest.raises(archspan.InputError, match="names no weights"):
+        verb(None, rest | {"model.path": tmp_path / "base/config.json"})
+    assert verb(tmp_path / "run/config.toml", rest | {"model.path": tmp_path / "run"})
+
+
+def test_a_fork_keeps_every_trained_tensor(documents, tmp_path):
+    archspan.train(None, run_settings(tmp_path / "run", documents, UNTIED, train__steps=1))
+    with pytest.raises(archspan.InputError, match=r"lm_head.weight, for which"):
+        archspan.train(None, run_settings(tmp_path / "fork", documents, QWEN3, train__fork=tmp_path / "run"))
+
+
+def test_the_checkpoint_under_a_lora_run_is_never_pruned(documents, tmp_path):
+    base = run_settings(tmp_path / "base", documents, checkpoint__every=1, checkpoint__keep=1)
+    archspan.train(None, base | {"train.stop_at": 1})
+    archspan.train(None, run_settings(tmp_path / "lora", documents, {}, model__path=tmp_path / "base", lora__rank=2))
+    archspan.train(None, base)
+    assert saved_steps(tmp_path / "base") == [1, 4]
+    assert archspan.export(None, {"model.path": tmp_path / "lora", "out": tmp_path / "merged"}).is_dir()
+
+
+def test_a_lora_run_follows_its_base_to_another_folder(documents, tmp_path):
+    save_reference(tmp_path / "base", QWEN3)
+    run = run_settings(tmp_path / "run", documents, {}, model__path=tmp_path / "base", lora__rank=2)
+    archspan.train(None, run | {"train.stop_at": 2})
+    shutil.move(tmp_path / "base", tmp_path / "moved")
+    export = {"model.path": tmp_path / "run", "out": tmp_path / "merged"}
+    with pytest.raises(archspan.InputError, match="needs its base model"):
+        archspan.export(None, export)
+    assert (archspan.export(None, export | {"export.adapter": True}) / "adapter_model.safetensors").exists()
+    assert archspan.train(None, run | {"model.path": tmp_path / "moved"})["state"] == "finished"
+    assert (archspan.export(None, export) / "model.safetensors").exists()
+
+
+@pytest.mark.parametrize("key", ["out", "model.path", "data.path", "data.validation", "train.fork"])
+def test_the_home_of_nobody_is_refused_by_its_key(key):
+    with pytest.raises(archspan.InputError, match=f"{key}: .*no user"):
+        archspan.train("tiny", {key: "~nosuchuser/x"})
