@@ -13,6 +13,22 @@ FP8 = "train.precision=fp8 optimizer.state=bf16"
 
 
 @pytest.mark.parametrize(
+    ("ranks", "words", "copies", "measured"),
+    [
+        (1, f"{FP8} train.micro_batch=3", 2, 125.9),
+        (1, f"{FP8} train.micro_batch=1 train.recompute=selective", 0, 75.9),
+        (1, "train.precision=bf16 optimizer.state=bf16 train.micro_batch=3", 0, 119.7),
+        (16, "train.precision=fp8 train.micro_batch=3", 2, 116.4),
+    ],
+)
+def test_peaks_measured_on_an_h200_lie_within_the_reserve_above_the_estimate(ranks, words, copies, measured):
+    settings = load_settings("qwen3-8b", parse_overrides(words.split()))
+    needs = memory.estimate(Placement(decoder_of(settings.model.config).sizes, settings.layout, ranks, 8), settings)
+    estimate = needs.state + copies * needs.fp8_copy + settings.train.micro_batch * needs.sequence
+    assert 0 < measured * 2**30 - estimate < memory.RESERVE
+
+
+@pytest.mark.parametrize(
     ("gib", "ranks", "words", "micro_batch", "copies"),
     [
         (H200, 1, FP8, 3, 2),
