@@ -9,7 +9,7 @@ install: .venv/installed
 demo: .venv/installed
 	rm -rf runs/tiny
 	$(BIN)/archspan train tiny
-	$(BIN)/archspan generate model.path=runs/tiny 'generate.prompt=The "if" statement' generate.max_tokens=120 generate.temperature=0.5
+	$(BIN)/archspan generate model.path=runs/tiny 'generate.prompt=The value of' generate.max_tokens=120 generate.temperature=0.5
 
 test: .venv/installed-dev
 	$(BIN)/pytest

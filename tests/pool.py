@@ -1,5 +1,6 @@
 """Ranks that start once and run many jobs, each as if a launcher had started them for it."""
 
+import gc
 import multiprocessing
 import os
 import socket
@@ -27,6 +28,7 @@ def _serve(rank, pipe):
         except Exception as error:
             error.add_note(traceback.format_exc())
             pipe.send((None, error))
+        gc.collect()  # closes the connections of a job that didn't go through a verb
 
 
 class Pool:

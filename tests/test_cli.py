@@ -59,7 +59,7 @@ def test_train_export_and_generate_follow_each_other(run, tmp_path):
         ("train tiny data.path=missing.txt", "data.path"),
         ("train tiny model.path=./missing", "model.path"),
         ("train", "out is not set"),
-        ("export tiny out=", "out is not set"),
+        ("export model.path=somewhere", "out is not set"),
         ("export out=model", "model.path"),
         ("generate generate.prompt=a", "model.path"),
         ("recipes tinny", "tiny"),

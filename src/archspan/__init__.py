@@ -7,6 +7,7 @@ Each verb of the command line is a function of the same settings:
 The verbs import their jobs when called, so that importing this package doesn't import torch.
 """
 
+import gc
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -46,4 +47,6 @@ def tokenize(config: Config = None, overrides: Overrides = None) -> Path:
 def _run(verb: str, config: Config, overrides: Overrides) -> Any:
     settings = (load_for_a_model if verb in ("export", "generate") else load_settings)(config, overrides)
     load_plugins(settings.plugins)
-    return getattr(import_module(f"archspan.jobs.{verb}"), verb)(settings)
+    result = getattr(import_module(f"archspan.jobs.{verb}"), verb)(settings)
+    gc.collect()  # weights and their buffers refer to each other, and would hold the GPU and the ranks' connections
+    return result
