@@ -48,5 +48,6 @@ def _run(verb: str, config: Config, overrides: Overrides) -> Any:
     settings = (load_for_a_model if verb in ("export", "generate") else load_settings)(config, overrides)
     load_plugins(settings.plugins)
     result = getattr(import_module(f"archspan.jobs.{verb}"), verb)(settings)
-    gc.collect()  # weights and their buffers refer to each other, and would hold the GPU and the ranks' connections
+    if verb in ("train", "export", "generate"):
+        gc.collect()  # weights and their buffers refer to each other, and would hold the GPU and the ranks' connections
     return result
