@@ -61,6 +61,13 @@ def test_shards_load_in_transformers_as_the_runs_weights(ranks, pool, unbroken, 
     assert AutoTokenizer.from_pretrained(tmp_path).encode("hé") == list("hé".encode())
 
 
+def test_several_ranks_share_even_a_model_that_would_fit_one_file(pool, unbroken, tmp_path):
+    pool.run(3, archspan.export, None, {"model.path": unbroken, "out": tmp_path})
+    sizes = [path.stat().st_size for path in tmp_path.glob("*.safetensors")]
+    assert max(sizes) < 0.4 * sum(sizes)
+    assert worst(dict(AutoModelForCausalLM.from_pretrained(tmp_path).named_parameters()), stored(unbroken)) == 0
+
+
 def test_a_run_gives_its_newest_checkpoint_and_a_checkpoint_itself(documents, tmp_path):
     train(tmp_path, documents, checkpoint__every=2)
     for source, step in ((tmp_path, 4), (tmp_path / "checkpoints/step-2", 2)):

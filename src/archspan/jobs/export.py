@@ -68,7 +68,7 @@ def _prepared(settings: Settings, ranks: int, per_node: int) -> Iterator[None]:
     if not earlier:
         _refuse_foreign(out, [path.name for path in out.glob("*") if path.name != STAGING])
     # What was added beside an earlier export stays, so it must be neither overwritten nor loaded in this one's place.
-    names = [*_plan(model, settings, None).names, "model.safetensors"]
+    names = [*_plan(model, settings, ranks, None).names, "model.safetensors"]
     _refuse_foreign(out, [name for name in names if name not in earlier and (out / name).exists()])
     shutil.rmtree(out / STAGING, ignore_errors=True)
     with writing_to(out):
@@ -94,7 +94,7 @@ def _refuse_foreign(out: Path, names: list[str]) -> None:
 
 def _export_on_rank(settings: Settings, world: World, console: Console, prepared: None) -> str:
     out, model = settings.out_folder, open_finished_model(settings.model, settings.seed)
-    plan = _plan(model, settings, world.hosts)
+    plan = _plan(model, settings, world.size, world.hosts)
     for file, names in list(plan.shards.items())[world.rank :: world.size]:
         world.doing, path = ("writing", file), out / STAGING / file
         write_tensors({plan.prefix + name: plan.tensor(name) for name in names}, path)
@@ -117,7 +117,7 @@ def _export_on_rank(settings: Settings, world: World, console: Console, prepared
     return str(out)
 
 
-def _plan(model: StoredModel, settings: Settings, hosts: Group | None) -> _Plan:
+def _plan(model: StoredModel, settings: Settings, ranks: int, hosts: Group | None) -> _Plan:
     asked = settings.export.dtype and DTYPES[settings.export.dtype]
     files = tokenizer_files(model.tokenizer, settings.data.chat_template)
     checkpoint = find_checkpoint(model.origin.path, "model.path") if model.origin.path else None
@@ -145,7 +145,7 @@ def _plan(model: StoredModel, settings: Settings, hosts: Group | None) -> _Plan:
     else:
         dtypes = dict.fromkeys(names, asked or model.decoder.config.dtype or torch.float32)
     sizes = {name: math.prod(source.shapes[name]) * dtypes[name].itemsize for name in names}
-    shards = _shards(sizes, settings.export.shard_gib * 2**30)
+    shards = _shards(sizes, min(settings.export.shard_gib * 2**30, sum(sizes.values()) / ranks))
     if len(shards) > 1:
         places = {name: file for file, own in shards.items() for name in own}
         files["model.safetensors.index.json"] = as_json(
