@@ -19,7 +19,7 @@ from archspan.jobs.launch import launch
 from archspan.jobs.rendezvous import choose_device
 from archspan.models.config import decoder_of
 from archspan.nn.block import Block, Parts
-from archspan.nn.context import Context
+from archspan.nn.context import PackedContext
 from archspan.nn.layer import Layer
 from archspan.nn.mlp import MLP
 from archspan.nn.norm import RMSNorm
@@ -83,7 +83,8 @@ class Feeder(Tower):
     def context(self, share, cp, device):
         own = [token for sample in share.samples for span in self.spans(sample) for token in sample.tokens[span]]
         tokens = torch.tensor(own + [0] * (share.rows - len(own)), device=device)
-        return Context(tokens.view(self.mesh.tp, -1)[launched_rank().number % self.mesh.tp], None)
+        own = tokens.view(self.mesh.tp, -1)[launched_rank().number % self.mesh.tp]
+        return PackedContext(own, None, [share.rows], None, cp)
 
 
 class Fed(LanguageModel):

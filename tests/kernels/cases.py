@@ -58,6 +58,8 @@ def calls(dtype, in_fp8, device):
                 (*state[:2], copy if clip > 0 else None, clip, 0.99, 0.1, Noise(3, 4)),
             )
         yield f"muon direction {shape}", muon.muon_direction, (*state[:2], step.clip, 0.9, Noise(3, 4), dtype)
+    wide = state[0], normal(*shape, dtype=torch.float32), *state[2:]
+    yield "adamw with an fp32 gradient", adamw.adamw, (*wide, None, step, Noise(5, 6))
     skipped = step._replace(clip=step.clip * torch.nan)
     yield "adamw skipped", adamw.adamw, (*state, None, skipped, Noise.of("key", 0, 0))
 

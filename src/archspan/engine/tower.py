@@ -1,5 +1,6 @@
 """A model of the job with its own layout: the language model, or one that feeds it rows."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -27,21 +28,23 @@ class Share:
     loss_scale: float
 
 
-class Tower:
+class Tower(ABC):
     """Its output has a row for some of each sample's tokens. Stages pass rows by the number of their token."""
 
     name: str
     mesh: Mesh
 
+    @abstractmethod
     def blocks(self, tp: Group) -> list[Block]:
-        raise NotImplementedError
+        """All of them, in order, declared without memory."""
 
     def spans(self, sample: Sample) -> Sequence[range]:
         """The tokens that it has rows for."""
         return [range(len(sample.tokens))]
 
+    @abstractmethod
     def context(self, share: Share, cp: Group, device: torch.device) -> Context:
-        raise NotImplementedError
+        """For this rank's part of a micro-batch."""
 
 
 class LanguageModel(Tower):

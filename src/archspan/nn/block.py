@@ -1,5 +1,6 @@
 """The unit that a stage is made of, and what a model needs to know in order to build one."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -36,15 +37,16 @@ class Parts:
     objective: Objective | None = None
 
 
-class Block(nn.Module):
+class Block(nn.Module, ABC):
     """Reads named rows and writes named rows. Its weights are gathered, reduced and recomputed together."""
 
     reads: tuple[str, ...] = ("hidden",)
     writes: dict[str, int]  # with their widths
     recomputes = False  # whether `train.recompute` applies
 
+    @abstractmethod
     def forward(self, rows: Rows, context: Context) -> Rows:
-        raise NotImplementedError
+        """From the rows named in `reads` to those named in `writes`."""
 
     def flops(self, span: float) -> float:
         """For a token's forward and backward passes over all tp ranks, in documents of `span` tokens."""

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 import torch
@@ -20,7 +21,7 @@ _SAME_SHAPES = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBacke
 _CHANGING_SHAPES = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]  # cuDNN plans for each
 
 
-class Context:
+class Context(ABC):
     """`tokens` and `positions` cover the rows that a layer has after gathering over tp."""
 
     def __init__(self, tokens: Tensor, positions: Tensor) -> None:
@@ -29,9 +30,9 @@ class Context:
         self.recomputation = Recomputation()
         self.recomputable = self.recomputation.offer
 
+    @abstractmethod
     def attend(self, q: Tensor, k: Tensor, v: Tensor, layer: object, window: int | None) -> Tensor:
         """Causal attention on [T, N, D]. A token sees at most `window` tokens, itself included."""
-        raise NotImplementedError
 
 
 class PackedContext(Context):

@@ -1,5 +1,6 @@
 """A pre-norm residual layer."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from torch import Tensor, nn
@@ -10,14 +11,15 @@ from archspan.nn.linear import Linear
 from archspan.nn.norm import RMSNorm
 
 
-class Mixer(nn.Module):
+class Mixer(nn.Module, ABC):
     """A residual branch, such as attention or an MLP. Its first and last layers say whether the ends may be in FP8."""
 
     first: Linear
     last: Linear
 
+    @abstractmethod
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        raise NotImplementedError
+        """From normalized rows to what is added to the residual stream."""
 
 
 class Layer(Block):
