@@ -20,6 +20,8 @@ PIECE = 1 << 15
 """Characters. A longer text is encoded in pieces, which keeps all cores busy and the memory flat."""
 CONTEXT = 128
 """Characters on each side of a cut that may bear on the tokens there."""
+CACHED_WORDS = 1 << 16
+"""The library keeps the tokens of the first 10,000 words that it meets and never evicts one, which misses many."""
 
 
 class Piece(NamedTuple):
@@ -46,6 +48,8 @@ class _Encoder:
         backend.no_padding()
         backend.post_processor = processors.Sequence([])
         backend.encode_special_tokens = self._split_special_tokens
+        if hasattr(backend.model, "_resize_cache"):  # BPE and Unigram
+            backend.model._resize_cache(CACHED_WORDS)
         return backend
 
 
