@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from archspan import InputError
-from archspan.data import indexed, sources
+from archspan.data import indexed
 from archspan.data.indexed import Indexed, IndexedWriter
 from tests.data.reading import all_ids, opened, write_jsonl, write_pair
 
@@ -87,18 +87,6 @@ def test_a_damaged_pair_is_refused(tmp_path, suffix, damage, message):
     path.write_bytes(damage(path.read_bytes())) if damage else path.unlink()
     with pytest.raises(InputError, match=message):
         opened(tmp_path / "a", seq_len=2)
-
-
-def test_an_id_beyond_the_vocabulary_is_refused_at_the_start_or_else_when_read(tmp_path, monkeypatch):
-    tokens = np.ones(100_000, int)
-    tokens[7000] = 300
-    prefix = write_pair(tmp_path / "a", [tokens])
-    with pytest.raises(InputError, match=r"a\.bin: has the token id 300.* 300 tokens"):
-        opened(prefix, vocab_size=300)
-    monkeypatch.setattr(sources, "SCAN_BYTES", 0)
-    source = opened(prefix, vocab_size=300).sources[0]
-    with pytest.raises(InputError, match="token id 300"):
-        list(source)
 
 
 def test_a_writer_carries_on_from_its_last_save_only_for_the_same_input(tmp_path):

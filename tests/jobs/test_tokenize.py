@@ -9,9 +9,9 @@ from filelock import FileLock
 
 import archspan
 from archspan import InputError
-from archspan.data import convert, encoders
+from archspan.data import convert, encoders, scan
 from archspan.data.indexed import IndexedWriter
-from tests.data.reading import as_bytes, write_jsonl, write_pair
+from tests.data.reading import as_bytes, opened, write_jsonl, write_pair
 
 # Tokenizes in small batches, and dies with unsaved tokens in its files.
 KILLED = """
@@ -86,6 +86,15 @@ def test_an_interrupt_at_any_batch_changes_nothing_under_a_limit(tmp_path, monke
     expected = write_pair(tmp_path / "expected", [as_bytes(text) for text in texts[:5]])
     for suffix in (".bin", ".idx"):
         assert (tmp_path / f"out{suffix}").read_bytes() == expected.with_suffix(suffix).read_bytes()
+
+
+def test_training_need_not_read_what_it_wrote_to_know_the_largest_id(tmp_path, monkeypatch):
+    monkeypatch.setattr(scan, "BLOCK", 10)
+    prefix = tokenize(write_jsonl(tmp_path / "a.jsonl", [letters(100)]), tmp_path / "out")
+    monkeypatch.setattr(scan, "_extremes", lambda *_: pytest.fail("the tokens were read"))
+    opened(prefix, vocab_size=257, seq_len=8)
+    with pytest.raises(InputError, match="token id 256"):
+        opened(prefix, vocab_size=256, seq_len=8)
 
 
 def test_a_broken_row_leaves_no_pair(tmp_path):

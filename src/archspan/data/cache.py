@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import xxhash
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from archspan.config.data import DataSettings
 from archspan.errors import InputError
@@ -24,17 +24,23 @@ def cache_folder(data: DataSettings) -> Path:
     return Path(data.cache or os.environ.get("ARCHSPAN_CACHE") or default).expanduser()
 
 
-def build_once(path: Path, build: Callable[[], object]) -> None:
-    """Of the processes that want `path`, one calls `build` and the others wait. A lock ends with its process."""
+def build_once(path: Path, build: Callable[[], object], wait: bool = True) -> bool:
+    """Of the processes that want `path`, one calls `build` and the others wait. A lock ends with its process.
+
+    Without `wait`, the others return False at once.
+    """
     if path.exists():
-        return
+        return True
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{path}.lock"):
+        with FileLock(f"{path}.lock", blocking=wait):
             if not path.exists():
                 build()
+    except Timeout:
+        return False
     except OSError as error:
         raise InputError(f"data.cache: cannot write to {path.parent} ({error}). Name a folder that has room.") from None
+    return True
 
 
 def remembered(path: Path, compute: Callable[[], bytes]) -> Path:
@@ -52,12 +58,17 @@ def write_atomically(path: Path, contents: bytes) -> None:
     new.replace(path)
 
 
+def identity(path: Path) -> tuple[int, ...]:
+    """What changes when a file does. The device is left out, since each node has its own number for a shared one."""
+    stat = path.stat()
+    return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+
+
 def hash_files(paths: Sequence[Path], cache: Path) -> str:
     """A hash of every byte. Large files are read again only when the file system says that they changed."""
-    stats = [path.stat() for path in paths]
-    if sum(stat.st_size for stat in stats) <= REMEMBER_ABOVE:
+    if sum(path.stat().st_size for path in paths) <= REMEMBER_ABOVE:
         return _hash_contents(paths)
-    stamp = fingerprint([(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats])
+    stamp = fingerprint(list(map(identity, paths)))
     return remembered(cache / f"{stamp}.hash", lambda: _hash_contents(paths).encode()).read_text()
 
 

@@ -59,7 +59,7 @@ class Joined:
 
 
 class Checked:
-    """Checks each sample as it is read, for what could not be checked beforehand: a huge .bin, or a plugin's code.
+    """Checks each sample as it is read, for what cannot be checked beforehand: a plugin's code, or a later edit.
 
     On a GPU, an id beyond the vocabulary would end the job with a device-side assertion that names nothing.
     """

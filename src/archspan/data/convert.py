@@ -14,8 +14,6 @@ from os import cpu_count
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 from tokenizers import Encoding
 
 from archspan.config.data import DataSettings
@@ -24,6 +22,7 @@ from archspan.data.documents import Columns, Conversation, Text, read_documents
 from archspan.data.encoders import PIECE, ChatEncoder, Piece, TextEncoder
 from archspan.data.files import Corpus, Location
 from archspan.data.indexed import IndexedWriter
+from archspan.data.progress import progress_bar
 from archspan.errors import InputError
 
 VERSION = 2
@@ -73,8 +72,8 @@ class Conversion:
             nonlocal done
             done = sizes[file] + count
 
-        with IndexedWriter(prefix, self.encoder.dtype, self.key) as writer, _progress_bar() as bar:
-            task = bar.add_task(Path(self.location.path).name, total=1, tokens=writer.tokens)
+        with IndexedWriter(prefix, self.encoder.dtype, self.key) as writer, progress_bar() as bar:
+            task = bar.add_task(f"Tokenizing {Path(self.location.path).name}", total=1, tokens=writer.tokens)
             batches = _batches(self._pieces(Place(*writer.progress or ()), on_read))
             with closing(self._encoded(batches)) as encoded:
                 for pieces, encodings, place in encoded:
@@ -156,18 +155,3 @@ def _batches(pieces: Iterable[tuple[Piece, tuple[int, ...]]]) -> Iterator[tuple[
 
 def _empty(location: Location) -> InputError:
     return InputError(f"{location.key}: {location.path} is empty. Name data that has text or conversations in it.")
-
-
-def _progress_bar() -> Progress:
-    console = Console(stderr=True)
-    return Progress(
-        TextColumn("Tokenizing {task.description}", markup=False),
-        BarColumn(),
-        TaskProgressColumn(),
-        TextColumn("{task.fields[tokens]:,} tokens"),
-        TimeRemainingColumn(),
-        console=console,
-        transient=True,
-        refresh_per_second=2,
-        disable=not console.is_terminal,
-    )

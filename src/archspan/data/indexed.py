@@ -82,15 +82,9 @@ class Indexed:
     def fingerprint(self) -> str:
         state = xxhash.xxh3_128(f"{len(self._bin)} {len(self._idx)}".encode())
         for path in self._paths:
-            for part in _excerpts(path, HASH_WHOLE):
+            for part in _excerpts(path):
                 state.update(part)
         return state.hexdigest()
-
-    def extreme_ids(self, read_whole: float) -> tuple[int, int]:
-        """The lowest and highest token id: of the whole file if it has at most `read_whole` bytes, else of excerpts."""
-        parts = (np.frombuffer(part, self.tokens.dtype) for part in _excerpts(self.path, read_whole))
-        lows, highs = zip(*((part.min(), part.max()) for part in parts), strict=True)
-        return int(min(lows)), int(max(highs))
 
 
 class IndexedWriter:
@@ -192,13 +186,13 @@ def _mapped(path: Path) -> np.ndarray:
         raise InputError(f"{path}: cannot be read ({error}). Indexed data needs both its .bin and its .idx.") from None
 
 
-def _excerpts(path: Path, read_whole: float) -> Iterator[bytes]:
+def _excerpts(path: Path) -> Iterator[bytes]:
     """Read, not taken from the mapping, where each touch would fetch the megabyte around it."""
     size = path.stat().st_size
     with path.open("rb") as file:
-        if size <= max(read_whole, EXCERPTS * EXCERPT_BYTES):
+        if size <= HASH_WHOLE:
             yield from iter(lambda: file.read(1 << 20), b"")
             return
         for n in range(EXCERPTS):
-            file.seek((size - EXCERPT_BYTES) * n // (EXCERPTS - 1) // 8 * 8)  # whole tokens of any type
+            file.seek((size - EXCERPT_BYTES) * n // (EXCERPTS - 1) // 8 * 8)
             yield file.read(EXCERPT_BYTES)

@@ -1,7 +1,6 @@
 """A path to its samples. A path is files, unless it is `name` or `name:argument` for a name in `SOURCES`."""
 
 import itertools
-import math
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -15,7 +14,7 @@ import numpy as np
 from archspan.config.data import DataSettings
 from archspan.data.cache import build_once, cache_folder, fingerprint, hash_files
 from archspan.data.chat import ChatSource
-from archspan.data.combine import Joined, require_in_vocabulary
+from archspan.data.combine import Joined
 from archspan.data.convert import Conversion, Encoder, documents, first_document
 from archspan.data.documents import Text
 from archspan.data.encoders import ChatEncoder, TextEncoder
@@ -23,6 +22,7 @@ from archspan.data.files import HUB, Corpus, Location, RowFile, find_files
 from archspan.data.indexed import Indexed, pair
 from archspan.data.rows import Row
 from archspan.data.sample import Sample, Source
+from archspan.data.scan import Stretch
 from archspan.data.template import ChatTemplate
 from archspan.data.text import TextSource
 from archspan.data.tokenizer import load_chat_template
@@ -34,8 +34,6 @@ if TYPE_CHECKING:
 
 ENDLESS = sys.maxsize
 """The length of a source that never repeats."""
-SCAN_BYTES = 1 << 30
-"""How much of a blend's .bin files is searched for ids beyond the vocabulary before the first step."""
 
 Found = Corpus | list[Path] | Source
 """Rows to tokenize, the prefixes of indexed pairs, or ready samples."""
@@ -108,6 +106,7 @@ class Opener:
     def __init__(self, data: DataSettings, tokenizer: Callable[[], "PreTrainedTokenizerBase"], vocab_size: int) -> None:
         self.data, self._load_tokenizer, self.vocab_size = data, tokenizer, vocab_size
         self._chat_encoder: ChatEncoder | None = None
+        self.unchecked: list[Stretch] = []  # what is opened and may have ids beyond the vocabulary
 
     def find(self, location: Location) -> Found:
         if (name := source_name(location.path)) is None:
@@ -156,8 +155,7 @@ class Opener:
         # A hash of the tokens themselves lets a run resume after its files are compressed or a library is updated.
         indexed, contents = Indexed(prefix), hash_files(pair(prefix), cache)
         if conversion.encoder.vocab_size > self.vocab_size:
-            lowest, highest = indexed.extreme_ids(math.inf)
-            require_in_vocabulary(0, max(~lowest, highest), self.vocab_size, location.path)
+            self.unchecked.append(Stretch(indexed, range(len(indexed.tokens)), location.path, complements=True))
         if isinstance(conversion.encoder, TextEncoder):
             return self._text(indexed, contents, len(indexed.tokens), location)
 
@@ -167,14 +165,13 @@ class Opener:
         return ChatSource(indexed, contents, range(indexed.documents), self.data, where)
 
     def _indexed(self, prefixes: list[Path], location: Location) -> Source:
-        scan = SCAN_BYTES / len(prefixes) / (len(self.data.path) if isinstance(self.data.path, dict) else 1)
         rows, tokens = self.data.limit or ENDLESS, self.data.max_tokens or ENDLESS
         parts = []
         for indexed in map(Indexed, prefixes):
             if not len(indexed.tokens):
                 raise InputError(f"{location.key}: {indexed.path} is empty. Remove it, or write it anew.")
-            require_in_vocabulary(*indexed.extreme_ids(scan), self.vocab_size, str(indexed.path))
             end = min(indexed.start(min(rows, indexed.documents)), tokens)
+            self.unchecked.append(Stretch(indexed, range(end), str(indexed.path)))
             parts.append(self._text(indexed, indexed.fingerprint(), end, location))
             rows, tokens = rows - indexed.documents, tokens - end
             if rows <= 0 or tokens <= 0:

@@ -8,12 +8,13 @@ from fractions import Fraction
 from typing import TYPE_CHECKING
 
 from archspan.config.data import DataSettings
-from archspan.data.cache import fingerprint
+from archspan.data.cache import cache_folder, fingerprint
 from archspan.data.combine import Checked, Joined, split
 from archspan.data.files import Corpus, Location
 from archspan.data.locations import absolute_paths, training_locations
 from archspan.data.order import Blend, permuted
 from archspan.data.sample import Sample, Source
+from archspan.data.scan import check_ids
 from archspan.data.sources import ENDLESS, Found, Opener
 from archspan.errors import InputError
 
@@ -109,6 +110,7 @@ def open_data(
     validation = Joined([held_out[key] for key in sorted(held_out)]) if held_out else None
     if validation is not None and not len(validation):
         raise InputError(f"data.validation = {data.validation!r} leaves nothing to measure. Hold out more.")
+    check_ids(opener.unchecked, vocab_size, cache_folder(data))  # last, since it may take long
 
     total = sum(weights.values())
     shares = {key: weights[key] / total for key in sorted(weights)}  # the order in the settings doesn't matter

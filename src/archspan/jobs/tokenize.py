@@ -9,10 +9,12 @@ from transformers import PreTrainedTokenizerBase
 
 from archspan.checkpoint.model import open_model
 from archspan.config.schema import Settings
+from archspan.data.cache import cache_folder
 from archspan.data.encoders import TextEncoder
 from archspan.data.files import Corpus
 from archspan.data.indexed import Indexed
 from archspan.data.locations import only_location
+from archspan.data.scan import Stretch, check_ids
 from archspan.data.sources import Opener
 from archspan.data.tokenizer import load_tokenizer
 from archspan.errors import InputError
@@ -49,7 +51,10 @@ def tokenize(settings: Settings) -> Path:
         raise InputError(f"out: another job is writing {prefix}.bin. Wait for it, or name another prefix.") from None
     except OSError as error:
         raise InputError(f"out: cannot write {prefix}.bin ({error}). Name a place that has room.") from None
-    written, seconds = Indexed(prefix), time.monotonic() - started
+    written = Indexed(prefix)
+    whole = Stretch(written, range(len(written.tokens)), str(written.path))
+    check_ids([whole], conversion.encoder.vocab_size, cache_folder(settings.data))  # so that no training run has to
+    seconds = time.monotonic() - started
     print(f"{prefix}.bin and .idx: {len(written.tokens):,} tokens in {written.documents:,} documents, {seconds:.1f} s")
     return prefix
 
