@@ -9,23 +9,29 @@ from archspan.kernels.noise import Noise
 from archspan.kernels.noise_triton import CHANGING, TILE, grid_over, own_tile, rounded_for
 
 
+@triton.jit
+def _lerp(start: tl.tensor, end: tl.tensor, weight: float) -> tl.tensor:
+    """Rounded as in PyTorch, since the iteration in bf16 amplifies a difference in the last bit."""
+    return tl.where(weight < 0.5, tl.fma(end - start, weight, start), tl.fma(start - end, 1 - weight, end))
+
+
 @triton.jit(do_not_specialize=CHANGING)
 def _muon_direction(
-    grad: tl.tensor, mean: tl.tensor, out: tl.tensor, clip: tl.tensor, beta: float,
+    grad: tl.tensor, mean: tl.tensor, out: tl.tensor, clip: tl.tensor, beta: float, rate: float,
     row_key: int, column_key: int, rows: int, columns: int, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     at, inside, bits = own_tile(row_key, column_key, rows, columns, ROWS, COLUMNS)
     factor = tl.load(clip)
     clipped = tl.load(grad + at, inside).to(tl.float32) * factor
-    moved = tl.load(mean + at, inside).to(tl.float32) * beta + clipped * (1 - beta)
-    tl.store(out + at, clipped + (moved - clipped) * beta, inside)
+    moved = _lerp(tl.load(mean + at, inside).to(tl.float32), clipped, rate)
+    tl.store(out + at, _lerp(clipped, moved, beta), inside)
     if factor == factor:
         tl.store(mean + at, rounded_for(mean, moved, bits >> 16), inside)
 
 
 def muon_direction(grad: Tensor, mean: Tensor, clip: Tensor, beta: float, noise: Noise, dtype: torch.dtype) -> Tensor:
     out = torch.empty_like(grad, dtype=dtype)
-    _muon_direction[grid_over(grad)](grad, mean, out, clip, beta, *noise, *grad.shape, **TILE)
+    _muon_direction[grid_over(grad)](grad, mean, out, clip, beta, 1 - beta, *noise, *grad.shape, **TILE)
     return out
 
 
