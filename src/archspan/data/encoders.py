@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from tokenizers import Encoding, Tokenizer, processors
+from tokenizers import Encoding, Tokenizer
 
 from archspan.data.cache import fingerprint
 from archspan.data.documents import Conversation, Text
@@ -46,7 +46,7 @@ class _Encoder:
         backend = Tokenizer.from_str(self._rules)
         backend.no_truncation()
         backend.no_padding()
-        backend.post_processor = processors.Sequence([])
+        backend.post_processor = None  # even an empty one copies each encoding
         backend.encode_special_tokens = self._split_special_tokens
         if hasattr(backend.model, "_resize_cache"):  # BPE and Unigram
             backend.model._resize_cache(CACHED_WORDS)
