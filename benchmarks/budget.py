@@ -2,7 +2,7 @@
 
     python benchmarks/budget.py [CONFIG] [key=value ...]
 
-Runs `archspan train` for five steps, and profiles the fourth and the update before it.
+Runs `archspan train` for seven steps, and profiles the sixth and the update before it, once the clock has settled.
 """
 
 import re
@@ -18,7 +18,7 @@ from archspan.config.load import parse_overrides
 from archspan.engine.optimizer import Optimizer
 
 PARTS = {
-    "attention": r"sdpa|flash|fmha|cudnn",
+    "attention": r"sdpa|flash|fmha|cudnn|_attention",
     "matmuls": r"nvjet|gemm|cutlass|cublas|_matmul",
     "loss": r"_log_normalizer|_logit_gradient",
     "optimizer and norm": r"_adamw|_sum_of_squares",
@@ -32,13 +32,16 @@ PARTS = {
 def main():
     profile, step = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]), Optimizer.step
 
+    watts = []
+
     def profiled(optimizer, lr, norm, update):
-        {3: profile.start, 4: profile.stop}.get(update, int)()
+        {5: profile.start, 6: profile.stop}.get(update, int)()
         step(optimizer, lr, norm, update)
+        watts.append(torch.cuda.power_draw() / 1000)
 
     Optimizer.step = profiled
     with tempfile.TemporaryDirectory() as out:
-        fixed = {"out": out, "ranks": 1, "train.steps": 5, "checkpoint.save": False}
+        fixed = {"out": out, "ranks": 1, "train.steps": 7, "checkpoint.save": False}
         archspan.train(sys.argv[1], parse_overrides(sys.argv[2:]) | fixed)
     kernels = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
     times, calls, parts = Counter(), Counter(event.name for event in kernels), Counter()
@@ -57,6 +60,7 @@ def main():
         print(f"{milliseconds:8.1f} ms idle before {name[:130]}")
     for part, milliseconds in [*parts.most_common(), ("idle", span - parts.total()), ("step", span)]:
         print(f"{milliseconds:8.1f} ms  {part}")
+    print(f"{watts[-1]:8.0f} W drawn")
 
 
 if __name__ == "__main__":

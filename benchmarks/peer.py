@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import create_block_mask
 from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM
 
@@ -21,9 +22,9 @@ from archspan.config.load import load_settings, parse_overrides
 from archspan.jobs.inputs import open_inputs, resolved_course
 
 
-def build(settings, config):
+def build(settings, config, attention):
     with torch.device("cuda"):
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, attn_implementation="sdpa")
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, attn_implementation=attention)
     if settings.lora:
         from peft import LoraConfig, get_peft_model
 
@@ -38,12 +39,29 @@ def build(settings, config):
     return model.train()
 
 
+def tensors(samples, packed):
+    """Tokens, targets, and what else the model takes. Packed documents get flex attention, as in torchtitan."""
+    tokens, targets = torch.from_numpy(np.stack([(s.tokens, s.targets) for s in samples], 1)).long().cuda()
+    if not packed:
+        return tokens, targets, {}
+    positions = torch.from_numpy(np.stack([np.concatenate([np.arange(n) for n in s.lengths]) for s in samples])).cuda()
+    return tokens, targets, {"position_ids": positions, "attention_mask": within_documents((positions == 0).cumsum(1))}
+
+
+@torch.compile(dynamic=False)
+def within_documents(document):
+    def visible(sample, head, query, key):
+        return (key <= query) & (document[sample, query] == document[sample, key])
+
+    return create_block_mask(visible, len(document), None, document.shape[1], document.shape[1], document.device)
+
+
 def train(settings):
-    inputs = open_inputs(settings)
-    course, stream = resolved_course(inputs), inputs.data.stream()
-    options, micro_batch = course.settings.optimizer, course.settings.train.micro_batch
+    inputs, packed = open_inputs(settings), bool(settings.data.isolate_documents)
+    course, stream, validation = resolved_course(inputs), inputs.data.stream(), inputs.data.validation
+    options, run = course.settings.optimizer, course.settings.train
     torch.manual_seed(settings.seed)
-    model = build(settings, inputs.model.decoder.config)
+    model = build(settings, inputs.model.decoder.config, "flex_attention" if packed else "sdpa")
     learning = [weight for weight in model.parameters() if weight.requires_grad]
     groups = [
         {"params": [w for w in learning if (w.ndim > 1) == decays], "weight_decay": options.weight_decay * decays}
@@ -55,27 +73,34 @@ def train(settings):
     def head_loss(hidden, targets):
         return cross_entropy(model.lm_head(hidden).flatten(0, 1).float(), targets.flatten(), reduction="sum")
 
+    def mean_loss(samples, learns):
+        loss, count = 0, sum(int((sample.targets >= 0).sum()) for sample in samples)
+        passes = [tensors(samples[i : i + run.micro_batch], packed) for i in range(0, len(samples), run.micro_batch)]
+        for tokens, targets, rest in passes:
+            part = head_loss(model.model(tokens, use_cache=False, **rest).last_hidden_state, targets) / count
+            if learns:
+                part.backward()
+            loss += part.detach()
+        return loss
+
     Path(settings.out).mkdir(parents=True, exist_ok=True)
-    clock = time.perf_counter()
+    clock, seen = time.perf_counter(), 0
     with (Path(settings.out) / "metrics.jsonl").open("w") as metrics:
         for step, numbers in enumerate(course.batches(0, 0), 1):
             samples = [stream[number] for number in numbers]
-            tokens, targets = (
-                torch.from_numpy(np.stack([getattr(s, key) for s in samples])).cuda() for key in ("tokens", "targets")
-            )
-            loss = 0
-            for own, wanted in zip(tokens.split(micro_batch), targets.split(micro_batch), strict=True):
-                part = head_loss(model.model(own, use_cache=False).last_hidden_state, wanted) / targets.numel()
-                part.backward()
-                loss += part.detach()
+            loss, tokens = mean_loss(samples, learns=True), sum(len(sample.tokens) for sample in samples)
             torch.nn.utils.clip_grad_norm_(learning, options.clip)
             for group in optimizer.param_groups:
                 group["lr"] = course.lr(step, numbers.stop)
             optimizer.step()
             optimizer.zero_grad()
             line = {"step": step, "loss": loss.item(), "peak_memory_gib": torch.cuda.max_memory_allocated() / 2**30}
-            start, clock = clock, time.perf_counter()
-            line |= {"step_time": clock - start, "tokens_per_s": tokens.numel() / (clock - start)}
+            start, clock, seen = clock, time.perf_counter(), seen + tokens
+            line |= {"tokens": seen, "step_time": clock - start, "tokens_per_s": tokens / (clock - start)}
+            if validation and (step % run.validate_every == 0 or step == course.last_step(0, 0)):
+                count = min(len(validation), run.validation_samples)
+                held_out = [validation[index * len(validation) // count] for index in range(count)]
+                line["val_loss"], clock = mean_loss(held_out, learns=False).item(), time.perf_counter()
             print(json.dumps(line), file=metrics, flush=True)
 
 

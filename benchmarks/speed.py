@@ -33,6 +33,7 @@ class Case(NamedTuple):
 
 
 FP8, BIG = "train.precision=fp8", "qwen3-8b optimizer.lr=3e-5"
+MIDDLE = "qwen3-0.6b model.config.hidden_size=2048 model.config.intermediate_size=6144"  # Qwen3-1.7B
 SHORT = "data.seq_len=2048 train.global_batch=16"
 CASES = {
     "8b-fp8": Case(f"{BIG} {FP8}", "train.micro_batch=2", 1.32),
@@ -45,6 +46,9 @@ CASES = {
     "0.6b": Case(f"qwen3-0.6b {FP8} train.fp8_head=true", "train.precision=bf16 train.micro_batch=8", 1.26),
     "0.6b-muon": Case(f"qwen3-0.6b {FP8} train.fp8_head=true optimizer.name=muon"),
     "0.6b-packed": Case(f"qwen3-0.6b {FP8} train.fp8_head=true {SHORT} data.isolate_documents=true"),
+    "1.7b-packed": Case(
+        f"{MIDDLE} {FP8} train.fp8_head=true {SHORT} data.isolate_documents=true", "train.micro_batch=16", 1.2
+    ),
     "llama-8k": Case(f"llama3-8b {FP8} optimizer.lr=3e-5 train.global_batch=4", "train.micro_batch=1", 1.2),
 }
 

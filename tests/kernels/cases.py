@@ -4,8 +4,9 @@ import os
 
 import torch
 
-from archspan.kernels import adamw, fp8, loss, matmul, muon, norm, rope, swiglu
+from archspan.kernels import adamw, attention, fp8, loss, matmul, muon, norm, rope, swiglu
 from archspan.kernels.noise import Noise
+from tests.kernels.mamba_cases import mamba_calls
 
 
 def calls(dtype, in_fp8, device):
@@ -17,6 +18,8 @@ def calls(dtype, in_fp8, device):
         if spread:  # rows of very different sizes
             values *= torch.exp2(torch.randint(-6, 6, (shape[0], 1), generator=generator))
         return values.to(device, dtype)
+
+    yield from mamba_calls(dtype, in_fp8, device)
 
     for rows, width in ((37, 72), (5, 5000)):
         x, other, gain = normal(rows, width, spread=True), normal(rows, width), normal(width)
@@ -71,11 +74,49 @@ def calls(dtype, in_fp8, device):
         for upright, transposed in ((True, True), (True, False), (False, True)):
             yield f"weight {upright} {transposed}", fp8.cast_weight, (a, scale, upright, transposed)
         a, b = (fp8.stored(x.float(), dtype, fp8=True) for x in (a, b))
-        for total in (normal(144, 48), normal(144, 48, dtype=torch.float32)):
-            bits = a.bits.t().contiguous(), b.bits.t().contiguous()
-            yield f"fast sum into {total.dtype}", matmul.add_matmul, (total, *bits, scale.new_full((), 1e-5))
         half = torch.float16 if os.environ["TRITON_INTERPRET"] == "1" else dtype  # the interpreter has no bf16 product
         yield "thin", matmul.thin_matmul, (a.bits, normal(144, 12, dtype=half))
         yield "thin transposed", matmul.thin_matmul, (a.bits.t(), normal(208, 80, dtype=half))
         yield "transposes", fp8.transpose_pair, (a, b)
         yield "transposes in E5M2", fp8.transpose_pair, (fp8.Fp8(a.bits.float().to(fp8.E5M2), a.scale), b)
+
+
+def hopper_calls(device):
+    """Likewise for the kernels that only Hopper has, and that the interpreter cannot run."""
+    generator = torch.Generator().manual_seed(0)
+
+    def normal(*shape, dtype=torch.bfloat16):
+        return torch.randn(*shape, generator=generator).to(device, dtype)
+
+    for size, heads, kv_heads, lengths, window in (
+        (128, 4, 1, [700, 3, 129, 1000, 24], None),
+        (128, 4, 1, [1500, 100], 300),
+        (128, 4, 1, [16], None),
+        (64, 48, 48, [640, 1, 1, 890], None),
+    ):
+        q, grad = normal(2, sum(lengths), heads, size)
+        k, v = normal(sum(lengths), 2 * kv_heads, size).chunk(2, 1)
+        seen = attention.Reach(*(torch.from_numpy(x).to(device) for x in attention.reach(lengths, window, kv_heads)))
+        yield f"attention {lengths}", attention.attention, (q, k, v, seen)
+        out, normalizers = (x.contiguous() for x in attention.attention.__wrapped__(q, k, v, seen))
+        for coarse in (False, True):
+            arguments = grad, q, k, v, out, normalizers, seen, coarse
+            yield f"attention back {lengths} {coarse}", attention.attention_backward, arguments
+
+    for rows, columns, depth in ((208, 144, 48), (4496, 4208, 400)):  # narrow tiles; wide ones, several to a program
+        a, b = (fp8.stored(normal(count, depth).float(), torch.bfloat16, fp8=True) for count in (rows, columns))
+        scale = b.scale.max()
+        operands = a.bits, b.bits, a.scale, scale.expand(1, columns).contiguous()
+        yield f"fast sum {rows}", matmul.fast_matmul, (*operands, None)
+        for rank in (12, 96):
+            low_rank = normal(rows, rank), normal(rank, columns).t()
+            yield f"fast sum {rows} of rank {rank}", matmul.fast_matmul, (*operands, low_rank)
+        sizes = torch.exp2(normal(depth, 1).float() * 3)
+        a, b = (fp8.stored(normal(depth, count) * sizes, torch.bfloat16, fp8=True) for count in (rows, columns))
+        for left, right, dtype, add in (
+            (a, b, torch.bfloat16, True),
+            (b, a, torch.float32, True),
+            (b, a, torch.bfloat16, False),
+        ):
+            total = normal(left.shape[1], right.shape[1], dtype=dtype) * sizes.max().item() ** 2
+            yield f"fast sum {rows} into {dtype} {add}", matmul.outer_matmul, (total, left, right, add)

@@ -8,7 +8,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from archspan.kernels.dispatch import twin
-from tests.kernels.cases import calls
+from tests.kernels.cases import calls, hopper_calls
 
 
 def compile_instead_of_running(capability):
@@ -25,7 +25,8 @@ def compile_instead_of_running(capability):
 if __name__ == "__main__":
     capability = int(sys.argv[1])
     compiled = compile_instead_of_running(capability)
-    for name, kernel, arguments in calls(torch.bfloat16, capability >= 89, "cpu"):
+    chosen = hopper_calls("cpu") if capability == 90 else calls(torch.bfloat16, capability >= 89, "cpu")
+    for name, kernel, arguments in chosen:
         if not name.endswith(("5000", "False", "rope 4", "back 4")):
             twin(kernel.__wrapped__)(*arguments)
     print(*sorted({kernel.name for kernel in compiled if kernel.asm["cubin"]}))

@@ -6,12 +6,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from archspan.data.sample import IGNORED, Sample
 from archspan.models import Decoder
 from archspan.nn.block import Block, Parts
-from archspan.nn.context import Context, PackedContext
+from archspan.nn.context import Context, PackedContext, sent
 from archspan.parallel.buffer import round_up
 from archspan.parallel.group import Group
 from archspan.parallel.mesh import Mesh
@@ -66,16 +65,11 @@ class LanguageModel(Tower):
         positions = np.arange(share.rows) - np.repeat(starts[:-1], lengths)
         own = np.stack([tokens, positions, targets]).reshape(3, cp.size, -1)[:, cp.index]
 
-        on_device = _sent(own, device)
-        context = PackedContext(on_device[0], on_device[1], lengths, _sent(starts.astype(np.int32), device), cp)
+        on_device = sent(own, device)
+        context = PackedContext(on_device[0], on_device[1], lengths, sent(starts.astype(np.int32), device), cp)
         context.targets, context.loss_scale, context.counted = on_device[2], share.loss_scale, None
         ignored = own[2] == IGNORED
         counted = round_up(max(1, len(ignored) - int(ignored.sum())), ROW_MULTIPLE)
         if counted < 0.95 * len(ignored):
-            context.counted = _sent(np.argsort(ignored, kind="stable")[:counted], device)
+            context.counted = sent(np.argsort(ignored, kind="stable")[:counted], device)
         return context
-
-
-def _sent(array: np.ndarray, device: torch.device) -> Tensor:
-    tensor = torch.from_numpy(np.ascontiguousarray(array))
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor

@@ -149,12 +149,41 @@ def _transpose_pair(
         _divide(b, tl.load(divisors + rows + row, row < rows, 1.0), None, bt, row, past_a, rows, b_columns, COLUMNS)
 
 
+def row_divisors(a: Fp8, b: Fp8) -> tuple[Tensor, Tensor]:
+    """What `transpose_pair` divides each operand's rows by [2, T], and its scale."""
+    divisors, scale, all_to_a = a.scale.new_empty(2, len(a)), a.scale.new_empty(()), a.bits.dtype == E5M2
+    _share_shifts[(blocks(len(a), 8192),)](a.scale, b.scale, divisors, scale, len(a), all_to_a, 8192, num_warps=16)
+    return divisors, scale
+
+
 def transpose_pair(a: Fp8, b: Fp8) -> tuple[Tensor, Tensor, Tensor]:
-    (rows, a_columns), b_columns = a.shape, b.shape[1]
-    divisors, scale = a.scale.new_empty(2, rows), a.scale.new_empty(())
-    all_to_a = a.bits.dtype == E5M2
-    _share_shifts[(blocks(rows, 8192),)](a.scale, b.scale, divisors, scale, rows, all_to_a, 8192, num_warps=16)
+    (rows, a_columns), b_columns, (divisors, scale) = a.shape, b.shape[1], row_divisors(a, b)
     at, bt = a.bits.new_empty(a_columns, rows), b.bits.new_empty(b_columns, rows)
     grid = (blocks(a_columns, TILE["COLUMNS"]) + blocks(b_columns, TILE["COLUMNS"]), blocks(rows, TILE["ROWS"]))
     _transpose_pair[grid](a.bits, b.bits, divisors, at, bt, rows, a_columns, b_columns, **TILE)
     return at, bt, scale
+
+
+@triton.jit
+def _transpose_shuffled(
+    x: tl.tensor, divisors: tl.tensor, others: tl.tensor, out: tl.tensor, factors: tl.tensor, rows: int, columns: int,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    place = row_numbers(tl.program_id(1), ROWS)
+    row = place & -15 | (place & 12) >> 1 | (place & 2) << 2
+    column = tl.program_id(0).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    inside = (place < rows) & (column < columns)
+    values = tl.load(x + row * columns + column, inside).to(tl.float16)
+    values *= reciprocal(tl.load(divisors + row, place < rows, 1.0)).to(tl.float16)
+    tl.store(out + column * rows + place, values.to(out.dtype.element_ty), inside)
+    if tl.program_id(0) == 0:
+        tl.store(factors + place, reciprocal(tl.load(others + row, place < rows, 1.0)), place < rows)
+
+
+def transpose_shuffled(bits: Tensor, divisors: Tensor, others: Tensor) -> tuple[Tensor, Tensor]:
+    """`(bits / divisors).T`, and `1 / others` in fp16. Every 16 rows come in the order 0 1 8 9 2 3 10 11 4 5 ..."""
+    rows, columns = bits.shape
+    out, factors = bits.new_empty(columns, rows), bits.new_empty(rows, dtype=torch.float16)
+    grid = (blocks(columns, TILE["COLUMNS"]), blocks(rows, TILE["ROWS"]))
+    _transpose_shuffled[grid](bits, divisors, others, out, factors, rows, columns, **TILE)
+    return out, factors

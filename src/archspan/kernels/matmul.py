@@ -1,9 +1,19 @@
 """Products of FP8 bits."""
 
+from functools import cache
+
 import torch
 from torch import Tensor
 
-from archspan.kernels.dispatch import kernel
+from archspan.kernels.dispatch import hopper_kernel, kernel
+from archspan.kernels.fp8 import E4M3, Fp8, transpose_pair
+
+LowRank = tuple[Tensor, Tensor]  # [M, R] and [N, R]
+
+
+@cache
+def one(device: torch.device) -> Tensor:
+    return torch.ones((), device=device)
 
 
 def scaled_matmul(
@@ -20,10 +30,29 @@ def scaled_matmul(
     return product if out is None else out.copy_(product)
 
 
-@kernel
-def add_matmul(total: Tensor, a: Tensor, b: Tensor, scale: Tensor) -> None:
-    """`total += a @ b.T * scale`. PyTorch's FP8 matmul cannot add to its output."""
-    total += scaled_matmul(a, b, scale, torch.ones_like(scale), out=torch.empty_like(total))
+@hopper_kernel
+def fast_matmul(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, low_rank: LowRank | None) -> Tensor:
+    """`scaled_matmul` with a fast sum, plus a product of low rank. `b_scale` [1, N] repeats one number."""
+    return with_low_rank(scaled_matmul(a, b, a_scale, b_scale, fast=True), low_rank)
+
+
+@hopper_kernel
+def outer_matmul(total: Tensor, a: Fp8, b: Fp8, add: bool) -> None:
+    """Writes `a.T @ b` to `total`, or adds it."""
+    at, bt, scale = transpose_pair(a, b)
+    product = torch.empty_like(total) if add else total  # PyTorch's FP8 matmul cannot add to its output
+    scaled_matmul(at, bt, scale, one(scale.device), out=product, fast=sums_fast(a))
+    if add:
+        total += product
+
+
+def sums_fast(x: Fp8) -> bool:
+    """The logits' gradient has one large term among many tiny ones, which a fast sum would drop."""
+    return x.bits.dtype == E4M3
+
+
+def with_low_rank(product: Tensor, low_rank: LowRank | None) -> Tensor:
+    return product if low_rank is None else product.addmm_(low_rank[0], low_rank[1].t())
 
 
 @kernel

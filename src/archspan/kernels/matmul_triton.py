@@ -1,50 +1,14 @@
-"""The Triton twins of `matmul.py`."""
-
-from functools import cache
+"""The Triton twin of `matmul.py`'s thin product."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
-from archspan.kernels import matmul
-from archspan.kernels.fp8 import E4M3
 from archspan.kernels.tiles import blocks, power_of_two
 
-# Two programs fit on a multiprocessor, so one's addition hides behind the other's product.
-ADD = {"TILE": 128, "GROUP": 16, "num_warps": 4, "num_stages": 3}
 THIN = {"ROWS": 128, "DEPTH": 64, "num_warps": 4, "num_stages": 3}
 THIN_PROGRAMS = 512
-
-
-@triton.jit
-def _add_matmul(
-    total: tl.tensor_descriptor, a: tl.tensor_descriptor, b: tl.tensor_descriptor, scale: tl.tensor,
-    down: int, across: int, depth: int, TILE: tl.constexpr, GROUP: tl.constexpr,
-) -> None:  # fmt: skip
-    # Programs that run together take a few rows of tiles, so that their operands stay in the cache.
-    first, place = tl.program_id(0) // (GROUP * across) * GROUP, tl.program_id(0) % (GROUP * across)
-    height = tl.minimum(down - first, GROUP)
-    row, column = (first + place % height) * TILE, place // height * TILE
-    product = tl.zeros([TILE, TILE], tl.float32)
-    for start in range(0, depth, TILE):
-        product = tl.dot(a.load([row, start]), b.load([column, start]).T, product)
-    total.store([row, column], (total.load([row, column]).to(tl.float32) + product * tl.load(scale)).to(total.dtype))
-
-
-@cache
-def _is_hopper(device: torch.device) -> bool:
-    return device.type == "cpu" or torch.cuda.get_device_capability(device)[0] == 9
-
-
-def add_matmul(total: Tensor, a: Tensor, b: Tensor, scale: Tensor) -> None:
-    if a.dtype != E4M3 or not _is_hopper(a.device):  # its sum is a fast one, and it has been timed only on Hopper
-        return matmul.add_matmul.__wrapped__(total, a, b, scale)  # type: ignore[attr-defined]
-    tile = ADD["TILE"]
-    down, across = blocks(len(a), tile), blocks(len(b), tile)
-    tiled = (TensorDescriptor.from_tensor(matrix, [tile, tile]) for matrix in (total, a, b))
-    _add_matmul[(down * across,)](*tiled, scale, down, across, a.shape[1], **ADD)
 
 
 @triton.jit

@@ -9,6 +9,7 @@ from archspan.kernels.tiles import power_of_two
 
 FORWARD = {"per_thread": 16}
 BACKWARD = {"per_thread": 16}
+LOOP = {"programs": 1584}  # each sums the gains' gradient over many rows
 
 
 @triton.jit
@@ -120,28 +121,33 @@ def _larger(first: tl.tensor, second: tl.tensor) -> tl.tensor:
 def _rope_backward(
     qkv: tl.tensor, grad_q: tl.tensor, grad_k: tl.tensor, grad_v: tl.tensor, q_gain: tl.tensor, k_gain: tl.tensor,
     cosines: tl.tensor, sines: tl.tensor, out: tl.tensor, scales: tl.tensor, partials: tl.tensor,
-    eps: float, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr,
+    rows: int, eps: float, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr,
 ) -> None:  # fmt: skip
     Q: tl.constexpr = HEADS * 2 * HALF
     KV: tl.constexpr = KV_HEADS * 2 * HALF
-    row = tl.program_id(0).to(tl.int64)
-    at = row * (Q + 2 * KV)
-    cos, sin = cosines + row * HALF, sines + row * HALF
-    v1, v2 = _load(grad_v + row * KV, KV_HEADS, HALF)
-    q1, q2, q_part1, q_part2 = _unrotate(grad_q + row * Q, qkv + at, q_gain, cos, sin, eps, HEADS, HALF)
-    k1, k2, k_part1, k_part2 = _unrotate(grad_k + row * KV, qkv + at + Q, k_gain, cos, sin, eps, KV_HEADS, HALF)
+    q_sum1 = tl.zeros(_tile(HEADS, HALF)[0].shape, tl.float32)
+    k_sum1 = tl.zeros(_tile(KV_HEADS, HALF)[0].shape, tl.float32)
+    q_sum2, k_sum2 = q_sum1, k_sum1
+    for token in range(tl.program_id(0), rows, tl.num_programs(0)):
+        row = tl.cast(token, tl.int64)
+        at = row * (Q + 2 * KV)
+        cos, sin = cosines + row * HALF, sines + row * HALF
+        v1, v2 = _load(grad_v + row * KV, KV_HEADS, HALF)
+        q1, q2, q_part1, q_part2 = _unrotate(grad_q + row * Q, qkv + at, q_gain, cos, sin, eps, HEADS, HALF)
+        k1, k2, k_part1, k_part2 = _unrotate(grad_k + row * KV, qkv + at + Q, k_gain, cos, sin, eps, KV_HEADS, HALF)
+        q_sum1, q_sum2, k_sum1, k_sum2 = q_sum1 + q_part1, q_sum2 + q_part2, k_sum1 + k_part1, k_sum2 + k_part2
+        factor = 1.0
+        if scales is not None:
+            scale = scale_for(tl.maximum(tl.max(_larger(q1, q2)), tl.max(_larger(_larger(k1, k2), _larger(v1, v2)))))
+            tl.store(scales + row, scale)
+            factor = reciprocal(scale)
+        _store(out + at, q1 * factor, q2 * factor, HEADS, HALF)
+        _store(out + at + Q, k1 * factor, k2 * factor, KV_HEADS, HALF)
+        _store(out + at + Q + KV, v1 * factor, v2 * factor, KV_HEADS, HALF)
     if q_gain is not None:
-        own = partials + row * 4 * HALF
-        _store_sums(own, q_part1, q_part2, HALF)
-        _store_sums(own + 2 * HALF, k_part1, k_part2, HALF)
-    factor = 1.0
-    if scales is not None:
-        scale = scale_for(tl.maximum(tl.max(_larger(q1, q2)), tl.max(_larger(_larger(k1, k2), _larger(v1, v2)))))
-        tl.store(scales + row, scale)
-        factor = reciprocal(scale)
-    _store(out + at, q1 * factor, q2 * factor, HEADS, HALF)
-    _store(out + at + Q, k1 * factor, k2 * factor, KV_HEADS, HALF)
-    _store(out + at + Q + KV, v1 * factor, v2 * factor, KV_HEADS, HALF)
+        own = partials + tl.program_id(0) * 4 * HALF
+        _store_sums(own, q_sum1, q_sum2, HALF)
+        _store_sums(own + 2 * HALF, k_sum1, k_sum2, HALF)
 
 
 def rope_backward(
@@ -156,10 +162,10 @@ def rope_backward(
 ) -> tuple[Tensor, Tensor | None]:
     (rows, half), heads, kv_heads = cos.shape, grads[0].shape[1], grads[1].shape[1]
     result, values, scales = empty_rows(qkv, qkv.shape[1], fp8)
-    partials = cos.new_empty(rows, 2, 2 * half)
-    _rope_backward[(rows,)](
+    partials = cos.new_empty(min(rows, LOOP["programs"]), 2, 2 * half)
+    _rope_backward[(len(partials),)](
         qkv.contiguous(), *(grad.contiguous() for grad in grads), q_gain, k_gain, cos, sin, values, scales, partials,
-        eps, heads, kv_heads, half, num_warps=_warps(heads * half, **BACKWARD),
+        rows, eps, heads, kv_heads, half, num_warps=_warps(heads * half, **BACKWARD),
     )  # fmt: skip
     return result, None if q_gain is None else partials.sum(0)
 

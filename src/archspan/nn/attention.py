@@ -60,7 +60,7 @@ class Attention(Mixer):
         how = self.q_gain, self.k_gain, *self.rotary.angles(context), self.sizes.heads // self.tp.size, self.eps
         (q, k, v), kept = _Rope.apply(qkv, *how, fp8), qkv.detach()
         context.recomputable([q, k], lambda: rope(kept, *how))
-        return self.last(context.attend(q, k, v, self, self.window).flatten(1), context)
+        return self.last(context.attend(q, k, v, self, self.window, fp8).flatten(1), context)
 
     def flops(self, span: float) -> float:
         unseen = max(0, span - (self.window or span)) ** 2 / span

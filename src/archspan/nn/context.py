@@ -4,16 +4,22 @@ import inspect
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 
+from archspan.kernels.attention import HEAD_SIZES, Reach, attention, attention_backward, reach
+from archspan.kernels.dispatch import is_hopper
 from archspan.nn.recompute import Recomputation
 from archspan.parallel.collectives import heads_to_rows, rows_to_heads
 from archspan.parallel.group import Group
+
+LONGEST_COARSE_SUM = 16384  # keys; rounding each tile's part to bf16 then costs 1%, where the cast to FP8 costs 3%
 
 # torch 2.11 takes grouped heads without being told.
 _GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
@@ -31,8 +37,11 @@ class Context(ABC):
         self.recomputable = self.recomputation.offer
 
     @abstractmethod
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, layer: object, window: int | None) -> Tensor:
-        """Causal attention on [T, N, D]. A token sees at most `window` tokens, itself included."""
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, layer: object, window: int | None, coarse: bool) -> Tensor:
+        """Causal attention on [T, N, D]. A token sees at most `window` tokens, itself included.
+
+        `coarse` says that the gradients are about to be cast to FP8, so that their sums need less care.
+        """
 
 
 class PackedContext(Context):
@@ -47,15 +56,26 @@ class PackedContext(Context):
         super().__init__(tokens, positions)
         self.lengths, self.starts, self.cp = lengths, starts, cp
         self.longest = max(lengths)
+        self._reaches: dict[tuple[int | None, int], Reach] = {}
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, layer: object, window: int | None) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, layer: object, window: int | None, coarse: bool) -> Tensor:
         if k.shape[1] % self.cp.size:  # each rank needs the keys of its own queries
             repeats = self.cp.size // math.gcd(k.shape[1], self.cp.size)
             k, v = (x.repeat_interleave(repeats, 1) for x in (k, v))
         q, k, v = (rows_to_heads(x, self.cp) for x in (q, k, v))
-        return heads_to_rows(self._attend(q, k, v, window if window and window < self.longest else None), self.cp)
+        window = window if window and window < self.longest else None
+        if is_hopper(q.device) and q.dtype == torch.bfloat16 and q.shape[2] in HEAD_SIZES:
+            coarse &= (window or self.longest) <= LONGEST_COARSE_SUM
+            return heads_to_rows(_Attend.apply(q, k, v, self._reach(window, k.shape[1]), coarse), self.cp)
+        return heads_to_rows(self._attend_by_library(q, k, v, window), self.cp)
 
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
+    def _reach(self, window: int | None, kv_heads: int) -> Reach:
+        if (window, kv_heads) not in self._reaches:
+            fields = reach(self.lengths, window, kv_heads)
+            self._reaches[window, kv_heads] = Reach(*(sent(field, self.tokens.device) for field in fields))
+        return self._reaches[window, kv_heads]
+
+    def _attend_by_library(self, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
         fused = q.is_cuda and q.dtype != torch.float32 and q.shape[2] % 8 == 0 and q.shape[2] <= 256
         even = self.longest * len(self.lengths) == len(q)
         if even and not (fused and (window or self.longest % 128)):  # an odd length is unlikely to come again
@@ -80,7 +100,7 @@ class CachedContext(Context):
         super().__init__(tokens, torch.arange(self.length, self.length + len(tokens), device=tokens.device))
         self.length += len(tokens)
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, layer: object, window: int | None) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, layer: object, window: int | None, coarse: bool) -> Tensor:
         kept = self._cache.get(layer)
         if kept is None or kept.shape[2] < self.length:
             self._cache[layer] = k.new_empty(2, 1, 2 * self.length, *k.shape[1:])
@@ -90,6 +110,25 @@ class CachedContext(Context):
         keys[0, -len(q) :], values[0, -len(q) :] = k, v
         first = max(0, self.length - len(q) + 1 - window) if window else 0
         return _causal(q[None], keys[:, first:], values[:, first:], window=window, backends=_CHANGING_SHAPES)[0]
+
+
+def sent(array: np.ndarray, device: torch.device) -> Tensor:
+    """Without waiting for the device."""
+    tensor = torch.from_numpy(np.ascontiguousarray(array))
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+class _Attend(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, seen: Reach, coarse: bool) -> Tensor:
+        out, normalizers = attention(q, k, v, seen)
+        ctx.rest = seen, coarse
+        ctx.save_for_backward(q, k, v, out, normalizers)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return *attention_backward(grad, *ctx.saved_tensors, *ctx.rest), None, None
 
 
 def _causal(q: Tensor, k: Tensor, v: Tensor, *, window: int | None, backends: list[SDPBackend]) -> Tensor:

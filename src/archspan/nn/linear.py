@@ -91,10 +91,8 @@ class _Project(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Weight, matmul: Matmul, down: Tensor | None, up: Tensor | None) -> Tensor:
         x = matmul.operand(x)
-        y, low = matmul.forward(x, weight), None
-        if down is not None and up is not None:
-            low = matmul.thin(x, down.t())
-            y.addmm_(low, up.t())
+        low = None if down is None else matmul.thin(x, down.t())
+        y = matmul.forward(x, weight, None if low is None or up is None else (low, up))
         ctx.weight, ctx.matmul, ctx.adapter = weight, matmul, (down, up, low)
         if weight.requires_grad or low is not None:
             ctx.save_for_backward(*((x.bits, x.scale) if isinstance(x, Fp8) else (x,)))
@@ -106,10 +104,8 @@ class _Project(torch.autograd.Function):
         x, grad = Fp8(*saved) if len(saved) == 2 else next(iter(saved), None), matmul.operand(grad)
         if weight.requires_grad:
             matmul.add_weight_gradient(grad, x, weight)
-        grad_x = matmul.input_gradient(grad, weight) if ctx.needs_input_grad[0] else None
-        if low is None:
+        low_rank = None if low is None else (matmul.thin(grad, up), down.t())
+        grad_x = matmul.input_gradient(grad, weight, low_rank) if ctx.needs_input_grad[0] else None
+        if low_rank is None:
             return grad_x, None, None, None, None
-        grad_low = matmul.thin(grad, up)
-        if grad_x is not None:
-            grad_x.addmm_(grad_low, down)
-        return grad_x, None, None, matmul.thin_transposed(x, grad_low).t(), matmul.thin_transposed(grad, low)
+        return grad_x, None, None, matmul.thin_transposed(x, low_rank[0]).t(), matmul.thin_transposed(grad, low)

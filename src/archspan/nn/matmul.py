@@ -1,14 +1,22 @@
 """The three products of a linear layer, in one precision. A `Linear` and the head take one of these as a part."""
 
 from dataclasses import dataclass
-from functools import cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from archspan.kernels.fp8 import E4M3, Fp8, cast_rows, cast_weight, transpose_pair, weight_scale
-from archspan.kernels.matmul import add_matmul, scaled_matmul, thin_matmul
+from archspan.kernels.fp8 import Fp8, cast_rows, cast_weight, weight_scale
+from archspan.kernels.matmul import (
+    LowRank,
+    fast_matmul,
+    one,
+    outer_matmul,
+    scaled_matmul,
+    sums_fast,
+    thin_matmul,
+    with_low_rank,
+)
 from archspan.parallel.weight import Weight
 
 
@@ -21,11 +29,12 @@ class Matmul:
         """An input or a gradient in the form that the products take."""
         return x
 
-    def forward(self, x: Tensor, weight: Weight) -> Tensor:
-        return x @ weight.t()
+    def forward(self, x: Tensor, weight: Weight, low_rank: LowRank | None = None) -> Tensor:
+        """`low_rank` is an adapter's part of the result."""
+        return with_low_rank(x @ weight.t(), low_rank)
 
-    def input_gradient(self, grad: Tensor, weight: Weight) -> Tensor:
-        return grad @ weight
+    def input_gradient(self, grad: Tensor, weight: Weight, low_rank: LowRank | None = None) -> Tensor:
+        return with_low_rank(grad @ weight, low_rank)
 
     def add_weight_gradient(self, grad: Tensor, x: Tensor, weight: Weight) -> None:
         total, written = weight.gradient()
@@ -55,22 +64,19 @@ class Fp8Matmul(Matmul):
     def operand(self, x: Tensor) -> Tensor:
         return x if isinstance(x, Fp8) else cast_rows(x)
 
-    def forward(self, x: Fp8, weight: Weight) -> Tensor:  # type: ignore[override]
+    def forward(self, x: Fp8, weight: Weight, low_rank: LowRank | None = None) -> Tensor:  # type: ignore[override]
         bits, scales = self._cast(weight, transposed=False)
-        return scaled_matmul(x.bits, bits, x.scale, scales, fast=True)
+        return fast_matmul(x.bits, bits, x.scale, scales, low_rank)
 
-    def input_gradient(self, grad: Fp8, weight: Weight) -> Tensor:  # type: ignore[override]
+    def input_gradient(self, grad: Fp8, weight: Weight, low_rank: LowRank | None = None) -> Tensor:  # type: ignore[override]
         bits, scales = self._cast(weight, transposed=True)
-        # The logits' gradient has one large term among many tiny ones, which a fast sum would drop.
-        return scaled_matmul(grad.bits, bits, grad.scale, scales, fast=grad.bits.dtype == E4M3)
+        if sums_fast(grad):
+            return fast_matmul(grad.bits, bits, grad.scale, scales, low_rank)
+        return with_low_rank(scaled_matmul(grad.bits, bits, grad.scale, scales), low_rank)
 
     def add_weight_gradient(self, grad: Fp8, x: Fp8, weight: Weight) -> None:  # type: ignore[override]
         total, written = weight.gradient()
-        grad_bits, x_bits, scale = transpose_pair(grad, x)
-        if written:
-            add_matmul(total, grad_bits, x_bits, scale)
-        else:
-            scaled_matmul(grad_bits, x_bits, scale, _one(scale.device), out=total)
+        outer_matmul(total, grad, x, written)
 
     def thin(self, x: Fp8, other: Tensor) -> Tensor:  # type: ignore[override]
         return (thin_matmul(x.bits, other) * x.scale).to(other.dtype)
@@ -83,7 +89,7 @@ class Fp8Matmul(Matmul):
         kept = weight.derived = weight.derived or self._keep(weight)
         bits = kept.transposed if transposed else kept.upright
         if bits is None:
-            source, scale = (weight.data, kept.scale) if kept.upright is None else (kept.upright, _one(weight.device))
+            source, scale = (weight.data, kept.scale) if kept.upright is None else (kept.upright, one(weight.device))
             bits = cast_weight(source, scale, not transposed, transposed)[transposed]
         return bits, kept.scales[:, : weight.shape[transposed]]  # type: ignore[return-value]
 
@@ -92,7 +98,7 @@ class Fp8Matmul(Matmul):
         if scale is not None:  # it is frozen, and stored in FP8
             upright = weight.data
             if self.copies == 2:
-                transposed = cast_weight(upright, _one(weight.device), False, True)[1]
+                transposed = cast_weight(upright, one(weight.device), False, True)[1]
         else:
             scale = weight_scale(weight.data)
             if self.copies:
@@ -105,8 +111,3 @@ class _Kept(NamedTuple):
     transposed: Tensor | None
     scale: Tensor
     scales: Tensor
-
-
-@cache
-def _one(device: torch.device) -> Tensor:
-    return torch.ones((), device=device)
