@@ -19,11 +19,13 @@ from archspan.engine.optimizer import Optimizer
 
 PARTS = {
     "attention": r"sdpa|flash|fmha|cudnn|_attention",
-    "matmuls": r"nvjet|gemm|cutlass|cublas|_matmul",
+    "matmuls": r"nvjet|gemm|cutlass|cublas|_matmul|_grouped",
     "loss": r"_log_normalizer|_logit_gradient",
     "optimizer and norm": r"_adamw|_sum_of_squares",
-    "casts and transposes": r"_transpose_pair|_cast_|_share_shifts|_weight_scale",
-    "norms, RoPE and SwiGLU": r"^_(norm|rope|swiglu)_",
+    "casts and transposes": r"_transpose_|_cast_|_share_shifts|_weight_scale",
+    "norms, RoPE and activations": r"^_(norm|rope|activation|gated)_",
+    "permutations": r"^_(spread|collect)",
+    "Mamba": r"^_(conv|steps|carry|mix|scores|keys)",
     "additions": r"CUDAFunctor_add",
     "other": r"",
 }

@@ -12,6 +12,7 @@ import torch
 from triton.testing import do_bench
 
 from archspan.kernels import (
+    activation_triton,
     adamw_triton,
     fp8_triton,
     loss_triton,
@@ -19,7 +20,6 @@ from archspan.kernels import (
     noise_triton,
     norm_triton,
     rope_triton,
-    swiglu_triton,
 )
 from archspan.kernels.adamw import AdamStep
 from archspan.kernels.noise import Noise
@@ -57,12 +57,18 @@ def cases(rows, hidden, inner, heads):
 
     gate_up, grad = normal(rows, 2 * inner), normal(rows, inner)
     yield "copy", 4 * gate_up.numel(), gate_up.clone, {}, []
-    yield "swiglu", 5 * grad.numel(), lambda: swiglu_triton.swiglu(gate_up, True), swiglu_triton.FORWARD, by_row
+    yield (
+        "swiglu",
+        5 * grad.numel(),
+        lambda: activation_triton.activate(gate_up, None, True, True),
+        activation_triton.FORWARD,
+        by_row,
+    )
     yield (
         "swiglu-back",
         8 * grad.numel(),
-        lambda: swiglu_triton.swiglu_backward(grad, gate_up, True),
-        swiglu_triton.BACKWARD,
+        lambda: activation_triton.activate_backward(grad, gate_up, None, True, True),
+        activation_triton.BACKWARD,
         by_row,
     )
 
@@ -102,11 +108,12 @@ def cases(rows, hidden, inner, heads):
     yield "squares", 2 * weight.numel(), lambda: adamw_triton.sum_of_squares(weight.view(-1)), {}, []
 
     state, step = [normal(2 * inner, hidden).abs() for _ in range(4)], AdamStep(one, 0.99, 1e-3, 2.0, 0.9, 0.95, 1e-8)
+    noise = Noise(torch.zeros(1, 2, dtype=torch.int32, device="cuda"), 1)
     strips = options(ROWS=(2, 4, 8), COLUMNS=(256, 1024), num_warps=(4, 8))
     yield (
         "adamw",
         14 * weight.numel(),
-        lambda: adamw_triton.adamw(*state, None, step, Noise(1, 2)),
+        lambda: adamw_triton.adamw(*state, None, step, noise),
         noise_triton.TILE,
         strips,
     )

@@ -3,9 +3,10 @@
     python benchmarks/peer.py [CONFIG] [key=value ...]
 
 It takes archspan's settings and samples, and writes `out/metrics.jsonl`. Weights and optimizer state are in bf16.
-`train.precision=fp8` adds torchao's FP8, and `lora.rank` adds PEFT.
+`train.precision=fp8` adds torchao's FP8, and `lora.rank` adds PEFT. Nemotron-H needs mamba_ssm's Triton kernels.
 """
 
+import inspect
 import json
 import sys
 import time
@@ -22,7 +23,24 @@ from archspan.config.load import load_settings, parse_overrides
 from archspan.jobs.inputs import open_inputs, resolved_course
 
 
+def use_mamba_ssm():
+    """Its Triton scan. The convolution and the norm are compiled, as its own need an extension in CUDA C++."""
+    from mamba_ssm.ops.triton.ssd_combined import mamba_chunk_scan_combined
+    from transformers.models.nemotron_h import modeling_nemotron_h
+
+    taken = inspect.signature(mamba_chunk_scan_combined).parameters
+
+    @torch.compiler.disable
+    def scan(*arguments, **options):
+        return mamba_chunk_scan_combined(*arguments, **{key: options[key] for key in options.keys() & taken.keys()})
+
+    modeling_nemotron_h.mamba2_chunk_scan = scan
+    modeling_nemotron_h.mamba2_split_conv1d_scan_combined = lambda *_, **__: None
+
+
 def build(settings, config, attention):
+    if config.model_type == "nemotron_h":
+        use_mamba_ssm()
     with torch.device("cuda"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, attn_implementation=attention)
     if settings.lora:

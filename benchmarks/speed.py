@@ -27,30 +27,39 @@ WARM_UP = 2
 
 class Case(NamedTuple):
     ours: str
-    peer: str | None = None  # settings on top of ours
-    target: float | None = None  # the ratio to the peer
+    peers: tuple[str, ...] = ()  # the settings of each, on top of ours
+    target: float | None = None  # the ratio to the best of them
     shares: int = 1  # ranks of the job of which this is one
 
 
-FP8, BIG = "train.precision=fp8", "qwen3-8b optimizer.lr=3e-5"
-MIDDLE = "qwen3-0.6b model.config.hidden_size=2048 model.config.intermediate_size=6144"  # Qwen3-1.7B
-SHORT = "data.seq_len=2048 train.global_batch=16"
+def peers(precision, *micro_batches):
+    return tuple(f"train.precision={precision} train.micro_batch={size}" for size in micro_batches)
+
+
+FP8, BF16 = "train.precision=fp8 train.fp8_head=true", "train.precision=bf16 train.fp8_head=false"
+BIG, SMALL = "qwen3-8b optimizer.lr=3e-5", "qwen3-0.6b"
+MIDDLE = f"{SMALL} model.config.hidden_size=2048 model.config.intermediate_size=6144"  # Qwen3-1.7B
+PACKED = "data.seq_len=2048 train.global_batch=16 data.isolate_documents=true"
+CUT = "layout.pp=1 layout.ep=1 train.recompute=none optimizer.lr=3e-5 model.config.num_hidden_layers"
 CASES = {
-    "8b-fp8": Case(f"{BIG} {FP8}", "train.micro_batch=2", 1.32),
-    "8b-fp8-head": Case(f"{BIG} {FP8} train.fp8_head=true"),
-    "8b-bf16": Case(BIG, "train.micro_batch=2", 1.04),
+    "8b-fp8": Case(f"{BIG} {FP8}", peers("fp8", 2, 4), 1.32),
+    "8b-bf16": Case(f"{BIG} {BF16}", peers("bf16", 2), 1.04),
     "8b-one-of-16": Case(f"{BIG} {FP8} optimizer.state=fp32 train.global_batch=128", shares=16),
-    "8b-lora": Case(f"{BIG} {FP8} train.fp8_head=true lora.rank=16", "train.precision=bf16 train.micro_batch=4", 1.67),
-    "8b-muon": Case(f"{BIG} {FP8} optimizer.name=muon"),
-    "8b-80gb": Case(f"{BIG} {FP8} train.fp8_head=true train.recompute=selective"),
-    "0.6b": Case(f"qwen3-0.6b {FP8} train.fp8_head=true", "train.precision=bf16 train.micro_batch=8", 1.26),
-    "0.6b-muon": Case(f"qwen3-0.6b {FP8} train.fp8_head=true optimizer.name=muon"),
-    "0.6b-packed": Case(f"qwen3-0.6b {FP8} train.fp8_head=true {SHORT} data.isolate_documents=true"),
-    "1.7b-packed": Case(
-        f"{MIDDLE} {FP8} train.fp8_head=true {SHORT} data.isolate_documents=true", "train.micro_batch=16", 1.2
-    ),
-    "llama-8k": Case(f"llama3-8b {FP8} optimizer.lr=3e-5 train.global_batch=4", "train.micro_batch=1", 1.2),
+    "8b-lora": Case(f"{BIG} {FP8} lora.rank=16", peers("bf16", 4), 1.67),
+    "8b-80gb": Case(f"{BIG} {FP8} train.recompute=selective"),
+    "0.6b": Case(f"{SMALL} {FP8}", peers("bf16", 8), 1.26),
+    "0.6b-muon": Case(f"{SMALL} {FP8} optimizer.name=muon"),
+    "0.6b-packed": Case(f"{SMALL} {FP8} {PACKED}"),
+    "1.7b-packed": Case(f"{MIDDLE} {FP8} {PACKED}", peers("fp8", 16), 1.2),
+    "llama-8k": Case(f"llama3-8b {FP8} optimizer.lr=3e-5 train.global_batch=4", peers("fp8", 2), 1.2),
+    "30b-a3b": Case(f"qwen3-30b-a3b {FP8} {CUT}=8", peers("bf16", 4), 1.66),
+    "nemotron": Case(f"nemotron-3-nano {FP8} {CUT}=9", peers("bf16", 4), 1.5),
 }
+
+
+def words_of(case, corpus):
+    recipe, *own = case.ours.split()
+    return [recipe, *COMMON.split(), f"data.path={corpus / 'train'}", *own]
 
 
 def measure(program, words, shares=1):
@@ -69,6 +78,7 @@ def measure(program, words, shares=1):
         "tflops": median(line.get("tflops_per_gpu", 0) for line in lines[WARM_UP:]),
         "peak_memory_gib": lines[-1]["peak_memory_gib"],
         "first_step_s": first,
+        "expert_load_max": [line["expert_load_max"] for line in lines if "expert_load_max" in line],
         "losses": [line["loss"] for line in lines],
         "step_times": [line["step_time"] for line in lines],
         "settings": words,
@@ -110,17 +120,16 @@ def main():
     print(results["environment"])
     for name in arguments.cases:
         case = CASES[name]
-        recipe, *own = case.ours.split()
-        words = [recipe, *COMMON.split(), f"data.path={arguments.corpus / 'train'}", *own, *arguments.set]
+        words = [*words_of(case, arguments.corpus), *arguments.set]
         program = ["-m", "archspan", "train"] if case.shares == 1 else [HERE / "one_share.py", str(case.shares)]
         ours = results[name] = measure(program, words, case.shares)
         print(f"{name}: {describe(ours)}", flush=True)
-        if case.peer is not None and not arguments.no_peer:
-            peer = results[f"{name} peer"] = measure([HERE / "peer.py"], [*words, *case.peer.split()])
+        for settings in () if arguments.no_peer else case.peers:
+            peer = results[f"{name} peer, {settings}"] = measure([HERE / "peer.py"], [*words, *settings.split()])
             ratio = (
                 f"; {ours['tokens_per_s'] / peer['tokens_per_s']:.3f}x, target {case.target}x" if ours and peer else ""
             )
-            print(f"{name} peer: {describe(peer)}{ratio}", flush=True)
+            print(f"{name} peer, {settings}: {describe(peer)}{ratio}", flush=True)
         if arguments.out:
             arguments.out.write_text(json.dumps(results, indent=2))
 

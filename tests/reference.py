@@ -1,10 +1,15 @@
 """transformers as the reference, and our engine opened up for comparing with it."""
 
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+
 import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from archspan.checkpoint.model import open_model
+from archspan.checkpoint.tensors import weight_files, whole_tensors
 from archspan.config.load import load_settings
 from archspan.config.rules import Placement
 from archspan.data.sample import Sample
@@ -12,6 +17,7 @@ from archspan.data.tokenizer import load_tokenizer
 from archspan.engine.engine import Engine, language_model
 from archspan.jobs.rendezvous import choose_device
 from archspan.parallel.world import World
+from tests.small import whole
 
 
 def save_reference(folder, fields, **options):
@@ -22,9 +28,23 @@ def save_reference(folder, fields, **options):
         for parameter in model.parameters():
             if parameter.ndim == 1:
                 parameter += 0.2 * torch.randn_like(parameter)
+        for name, buffer in model.named_buffers():
+            if name.endswith("correction_bias"):
+                buffer += 0.05 * torch.randn_like(buffer)
     model.save_pretrained(folder, **options)
     load_tokenizer("bytes").save_pretrained(folder)
     return model
+
+
+def as_in_files(model, tensors):
+    """Some of a model's tensors under the names and in the shapes that transformers saves them with."""
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder, state_dict={name: tensor.detach().clone() for name, tensor in tensors.items()})
+        return whole(whole_tensors(weight_files(Path(folder))))
+
+
+def gradients_of(model):
+    return as_in_files(model, {name: weight.grad for name, weight in model.named_parameters()})
 
 
 def random_samples(lengths, vocabulary=257):
@@ -58,5 +78,13 @@ def open_engine(overrides, checkpoint=None):
 def loss_and_gradients(engine, samples):
     (batch,) = engine.loader.batches(samples.__getitem__, [range(len(samples))])
     loss = engine.gradient(batch, "").loss
-    pieces = [(buffer, piece) for buffer in engine.stages.buffers if buffer.learns for piece in buffer.pieces]
-    return loss, {piece.box.name: piece.of(buffer.gradient).view(piece.box.whole).clone() for buffer, piece in pieces}
+    learning = [buffer for buffer in engine.stages.buffers if buffer.learns]
+    return loss, joined((piece.box, piece.of(buffer.gradient)) for buffer in learning for piece in buffer.pieces)
+
+
+def joined(pieces):
+    """One process's boxes as whole tensors."""
+    parts = defaultdict(list)
+    for box, tensor in pieces:
+        parts[box.name, box.whole].append(tensor)
+    return {name: torch.cat(own).view(shape) for (name, shape), own in parts.items()}

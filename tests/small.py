@@ -37,6 +37,39 @@ LLAMA = QWEN3 | {
     "attention_bias": True,
     "mlp_bias": True,
 }
+QWEN3_MOE = QWEN3 | {
+    "model_type": "qwen3_moe",
+    "num_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+    "norm_topk_prob": True,
+    "mlp_only_layers": [1],
+    "router_aux_loss_coef": 0.1,
+}
+GRANITE_MOE = {key: value for key, value in QWEN3.items() if key != "head_dim"} | {
+    "model_type": "granitemoe",
+    "intermediate_size": 32,
+    "residual_multiplier": 0.5,
+    "attention_multiplier": 0.25,
+}
+NEMOTRON_H = QWEN3 | {
+    "model_type": "nemotron_h",
+    "hybrid_override_pattern": "ME*-ME",
+    "num_hidden_layers": 6,
+    "tie_word_embeddings": False,
+    "mamba_num_heads": 8,
+    "mamba_head_dim": 8,
+    "n_groups": 4,
+    "ssm_state_size": 16,
+    "chunk_size": 16,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 2.5,
+    "moe_intermediate_size": 32,
+    "moe_shared_expert_intermediate_size": 64,
+}
 WORDS = "the quick brown fox jumps over a lazy dog and then runs far away to sleep under green trees".split()  # noqa: SIM905
 
 

@@ -14,7 +14,19 @@ from safetensors.torch import load_file
 
 import archspan
 from archspan.data.tokenizer import load_tokenizer
-from tests.small import GPU, LLAMA, column, run_settings, sentence, stored, worst
+from tests.small import (
+    GPU,
+    GRANITE_MOE,
+    LLAMA,
+    NEMOTRON_H,
+    QWEN3_MOE,
+    column,
+    distance,
+    run_settings,
+    sentence,
+    stored,
+    worst,
+)
 
 STEPS_EACH = 2
 MOST_RANKS = 4 if GPU else 8
@@ -23,7 +35,9 @@ MOST_RANKS = 4 if GPU else 8
 EXACT = (1e-5, 1e-4, 1e-4)
 BF16 = (1e-3, 1e-2, 2e-2)
 FP8 = (5e-3, 4e-2, 4e-2)
-FP8_ADAPTER = (*FP8[:2], 3e-1)  # a B matrix starts at zero, so this is a share of the update, not of the weight
+ROUTED_BF16 = (3e-3, *BF16[1:])  # rounding sends a few tokens to other experts
+FROM_ZERO = 3e-1  # of a tensor that starts at zero, so this is a share of the update, not of the weight
+FP8_ADAPTER = (*FP8[:2], FROM_ZERO)
 
 EVERY_KIND = """
     2
@@ -71,6 +85,44 @@ MIXED = """
     4 tp=2 pp=2 fp8_copies=1
     8 tp=2 pp=2 cp=2 vp=2 shard=full recompute=selective micro_batch=1
 """
+EXPERTS = """
+    2 ep=2
+    2 tp=2
+    3 shard=full micro_batch=1
+    4 ep=4
+    4 pp=4 micro_batch=1
+    1
+    4 ep=2 shard=full micro_batch=1 recompute=full
+    4 ep=4 shard=full micro_batch=1
+    4 ep=2 pp=2 vp=2 micro_batch=1
+    4 ep=4 tp=2 cp=2 recompute=selective
+    6 ep=2 shard_within=3 shard=full
+    8 ep=8 micro_batch=1
+    8 ep=4 tp=2 pp=2 cp=2 vp=2 shard=full recompute=selective micro_batch=1
+"""
+SCANS = """
+    2 ep=2 tp=2 recompute=selective
+    2 ep=2 cp=2 shard=full
+    4 ep=4 micro_batch=1
+    4 pp=4 micro_batch=1
+    1
+    4 ep=2 tp=4
+    4 ep=2 cp=4 shard_within=1 recompute=full
+    4 ep=4 tp=2 cp=2 recompute=selective
+    6 ep=2 pp=3 vp=2 micro_batch=1
+    8 ep=4 cp=8
+"""
+MIXED_EXPERTS = """
+    4 ep=4 tp=2 recompute=selective
+    4 ep=2 pp=2 shard=full micro_batch=1 fp8_copies=1
+    4 ep=2 cp=2 shard=full recompute=full fp8_copies=0
+"""
+# Three samples leave a fourth replica without any. 48 experts for at most 120 tokens leave some without a token.
+SPARSE = {
+    "config": QWEN3_MOE | {"num_experts": 48, "num_hidden_layers": 4, "mlp_only_layers": [0, 2]},
+    "train__global_batch": 3,
+}
+HYBRID, STACKED = {"config": NEMOTRON_H, "train__balance_loss": 0.1}, {"config": GRANITE_MOE}
 RINGS = {
     "fp32": (EVERY_KIND, {}, EXACT),
     "fp32-thirds": (THIRDS, {"config": LLAMA, "data__isolate_documents": False}, EXACT),
@@ -86,6 +138,15 @@ RINGS = {
     "fp8": (MIXED, {"train__precision": "fp8"}, FP8),
     "fp8-bf16state": (MIXED, {"train__precision": "fp8", "optimizer__state": "bf16", "train__fp8_head": True}, FP8),
     "fp8-lora-chat": (MIXED, {"train__precision": "fp8", "lora__rank": 4, "chat": True}, FP8_ADAPTER),
+    "experts-fp32": (EXPERTS, SPARSE, EXACT),
+    "hybrid-fp32-chat": (SCANS, HYBRID | {"chat": True}, EXACT),
+    "hybrid-fp32-lora": (MIXED_EXPERTS, HYBRID | {"lora__rank": 4}, EXACT),
+    "hybrid-fp32-muon": (MIXED_EXPERTS, HYBRID | {"optimizer__name": "muon"}, EXACT),
+    "stacked-fp32-lora": (MIXED_EXPERTS, STACKED | {"lora__rank": 4}, EXACT),
+    "stacked-fp32-muon": (MIXED_EXPERTS, STACKED | {"optimizer__name": "muon"}, EXACT),
+    "hybrid-bf16": (MIXED_EXPERTS, HYBRID | {"train__precision": "bf16", "optimizer__state": "bf16"}, ROUTED_BF16),
+    "hybrid-fp8": (MIXED_EXPERTS, HYBRID | {"train__precision": "fp8"}, FP8),
+    "stacked-fp8-lora": (MIXED_EXPERTS, STACKED | {"train__precision": "fp8", "lora__rank": 4}, FP8_ADAPTER),
 }
 
 
@@ -118,8 +179,14 @@ def assert_same_run(out, reference, tolerances):
         max(abs(a / b - 1) for a, b in zip(column(out, key), column(reference, key), strict=True))
         for key in ("loss", "grad_norm", "val_loss")
     ]
-    gaps = max(gaps[0], gaps[2]), gaps[1], worst(stored(out), stored(reference))
+    weights = stored(out), stored(reference)
+    if tolerances is not EXACT:
+        for name in [name for name in weights[0] if name.endswith(("conv1d.bias", "correction_bias"))]:
+            assert distance(*(own.pop(name) for own in weights)) < FROM_ZERO
+    gaps = max(gaps[0], gaps[2]), gaps[1], worst(*weights)
     print("differences of loss, gradient norm and weights:", *(f"{gap:.1e}" for gap in gaps))
+    for key in ("balance_loss", "expert_load_max", "expert_load_std") if tolerances is EXACT else ():
+        assert column(out, key) == pytest.approx(column(reference, key), rel=EXACT[1])
     assert column(out, "tokens") == column(reference, "tokens")
     assert all(gap <= tolerance for gap, tolerance in zip(gaps, tolerances, strict=True)), gaps
 
@@ -148,6 +215,8 @@ def test_every_layout_of_a_ring_matches_one_process(ring, pool, documents, chat,
             exported = load_file(tmp_path / "model/model.safetensors")
             assert all(exported[name].equal(tensor.float()) for name, tensor in stored(run["out"]).items())
     assert_same_run(tmp_path / "ring", tmp_path / "alone", tolerances)
+    if options.get("config") is SPARSE["config"]:
+        assert max(column(tmp_path / "ring", "expert_load_min")) == 0
 
 
 @st.composite

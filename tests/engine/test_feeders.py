@@ -66,7 +66,7 @@ class Feeder(Tower):
     def __init__(self, name, mesh, learning):
         self.name, self.mesh, self.learning = name, mesh, learning
 
-    def blocks(self, tp):
+    def blocks(self, tp, ep):
         names = [f"{self.name}.{index}" for index in range(4)]
         pairs = [(RMSNorm(name, WIDTH, 1e-6), MLP(name, WIDTH, 48, Parts(tp), 0.1)) for name in names]
         blocks = [Features(), *(Layer(WIDTH, [pair]) for pair in pairs), Project(self.name)]
@@ -90,7 +90,7 @@ class Feeder(Tower):
 class Fed(LanguageModel):
     frozen = False
 
-    def blocks(self, tp):
+    def blocks(self, tp, ep):
         embedding, *layers, head = super().blocks(tp)
         blocks = [embedding, Add("vision"), *layers, Add("teacher"), head]
         return [block.requires_grad_(not self.frozen) for block in blocks]

@@ -6,8 +6,16 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM
 
 import archspan
-from tests.reference import loss_and_gradients, open_engine, random_samples, reference_loss, save_reference
-from tests.small import LLAMA, QWEN3, column, distance, run_settings, stored, worst
+from archspan.checkpoint.model import find_checkpoint
+from tests.reference import (
+    gradients_of,
+    loss_and_gradients,
+    open_engine,
+    random_samples,
+    reference_loss,
+    save_reference,
+)
+from tests.small import GRANITE_MOE, LLAMA, NEMOTRON_H, QWEN3, QWEN3_MOE, column, distance, run_settings, stored, worst
 
 ALL = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
@@ -50,6 +58,39 @@ def test_both_exports_give_the_loss_of_a_run_on_split_weights(pool, documents, t
     assert distance(reference_loss(base, samples), loss) > 1e-3
     assert distance(reference_loss(AutoModelForCausalLM.from_pretrained(tmp_path / "merged"), samples), loss) < 1e-5
     assert distance(reference_loss(PeftModel.from_pretrained(base, tmp_path / "adapter"), samples), loss) < 1e-5
+
+
+@pytest.mark.parametrize("config", [QWEN3_MOE, GRANITE_MOE, NEMOTRON_H], ids=lambda config: config["model_type"])
+def test_adapted_experts_and_scans_are_those_of_the_merged_model(config, documents, tmp_path):
+    base = save_reference(tmp_path / "base", config)
+    run = run_settings(tmp_path / "run", documents, {}, model__path=tmp_path / "base", lora__rank=4, optimizer__lr=0.02)
+    archspan.train(None, run)
+    merged = AutoModelForCausalLM.from_pretrained(
+        archspan.export(None, {"model.path": run["out"], "out": tmp_path / "m"})
+    )
+
+    samples, trained = random_samples([(40,)] * 2), find_checkpoint(run["out"], "out")
+    loss, gradients = loss_and_gradients(
+        open_engine({"model.path": tmp_path / "base", "lora.rank": 4}, trained), samples
+    )
+    (expected := reference_loss(merged, samples)).backward()
+    assert distance(loss, expected) < 1e-5 < 1e-3 < distance(reference_loss(base, samples), expected)
+    adapter, by_chain_rule = stored(run["out"]), {}
+    for name, gradient in gradients_of(merged).items():
+        down, up = (name.removesuffix("weight") + f"lora_{half}.weight" for half in "AB")
+        if down in adapter:
+            by_chain_rule |= {down: 2 * adapter[up].mT @ gradient, up: 2 * gradient @ adapter[down].mT}
+    assert worst(gradients, by_chain_rule) < 1e-4
+
+    export = {"model.path": run["out"], "out": tmp_path / "adapter", "export.adapter": True}
+    if config is QWEN3_MOE:
+        assert (
+            distance(reference_loss(PeftModel.from_pretrained(base, archspan.export(None, export)), samples), loss)
+            < 1e-5
+        )
+    else:
+        with pytest.raises(archspan.InputError, match=r"PEFT has no place for .* merged"):
+            archspan.export(None, export)
 
 
 def test_frozen_matrices_are_stored_in_fp8_and_have_no_gradient():

@@ -23,7 +23,8 @@ FP8 = "train.precision=fp8 optimizer.state=bf16"
 )
 def test_peaks_measured_on_an_h200_lie_within_the_reserve_above_the_estimate(ranks, words, copies, measured):
     settings = load_settings("qwen3-8b", parse_overrides(words.split()))
-    needs = memory.estimate(Placement(decoder_of(settings.model.config).sizes, settings.layout, ranks, 8), settings)
+    decoder = decoder_of(settings.model.config)
+    needs = memory.estimate(decoder, Placement(decoder.sizes, settings.layout, ranks, 8), settings)
     estimate = needs.state + copies * needs.fp8_copy + settings.train.micro_batch * needs.sequence
     assert 0 < measured * 2**30 - estimate < memory.RESERVE
 
@@ -42,7 +43,8 @@ def test_peaks_measured_on_an_h200_lie_within_the_reserve_above_the_estimate(ran
 def test_defaults_fill_the_gpu_without_overfilling_it(gib, ranks, words, micro_batch, copies, monkeypatch):
     monkeypatch.setattr(memory, "capacity", lambda device: gib * 2**30 - memory.RESERVE)
     settings, gpu = load_settings("qwen3-8b", parse_overrides(words.split())), torch.device("cuda")
-    placement = Placement(decoder_of(settings.model.config).sizes, settings.layout, ranks, 8)
-    assert memory.default_micro_batch(placement, settings, gpu) == micro_batch
+    decoder = decoder_of(settings.model.config)
+    placement = Placement(decoder.sizes, settings.layout, ranks, 8)
+    assert memory.default_micro_batch(decoder, placement, settings, gpu) == micro_batch
     settings = load_settings("qwen3-8b", parse_overrides([*words.split(), f"train.micro_batch={micro_batch}"]))
-    assert memory.default_fp8_copies(placement, settings, gpu) == copies
+    assert memory.default_fp8_copies(decoder, placement, settings, gpu) == copies

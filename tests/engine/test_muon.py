@@ -1,10 +1,11 @@
 """Muon's updates are those of torch.optim.Muon on the layers' matrices, and of AdamW on the rest."""
 
+import pytest
 import torch
 
 from archspan.engine.muon import orthogonalized
-from tests.reference import loss_and_gradients, open_engine, random_samples
-from tests.small import QWEN3, distance
+from tests.reference import joined, loss_and_gradients, open_engine, random_samples
+from tests.small import GRANITE_MOE, NEMOTRON_H, QWEN3, distance
 
 
 def test_the_iteration_is_its_polynomial_on_the_singular_values():
@@ -39,6 +40,18 @@ def test_updates_agree_with_pytorch():
     for name in ours:
         assert distance(ours[name] - start[name], theirs[name] - start[name]) < 1e-4
     assert {box.name for box, _ in engine.state()["square"]} == {name for name in ours if "proj" not in name}
+
+
+@pytest.mark.parametrize(("config", "name"), [(GRANITE_MOE, "input_linear.weight"), (NEMOTRON_H, "in_proj.weight")])
+def test_each_matrix_is_orthogonalized_alone_and_whole(config, name):
+    """One of a stack of experts, and one that is held as five boxes."""
+    engine = open_engine({"model.config": config, "optimizer.name": "muon", "optimizer.weight_decay": 0})
+    before, (_, gradients) = joined(engine.state()["weights"]), loss_and_gradients(engine, random_samples([(200,)]))
+    engine.optimizer.step(0.01, next(iter(before.values())).new_ones(()), 1)
+    name = next(own for own in before if own.endswith(name))
+    shape = before[name].shape
+    expected = -0.01 * 0.2 * max(shape[-2:]) ** 0.5 * orthogonalized(gradients[name].view(-1, *shape[-2:])).view(shape)
+    assert distance(joined(engine.state()["weights"])[name] - before[name], expected) < 1e-3
 
 
 def test_a_non_finite_gradient_changes_nothing():

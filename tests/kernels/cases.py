@@ -4,7 +4,7 @@ import os
 
 import torch
 
-from archspan.kernels import adamw, attention, fp8, loss, matmul, muon, norm, rope, swiglu
+from archspan.kernels import activation, adamw, attention, fp8, grouped, loss, matmul, muon, norm, permute, rope
 from archspan.kernels.noise import Noise
 from tests.kernels.mamba_cases import mamba_calls
 
@@ -28,8 +28,16 @@ def calls(dtype, in_fp8, device):
         yield f"norm back {width}", norm.rms_norm_backward, (other, None, x, gain, 1e-5, False)
         yield f"add and norm back {width}", norm.rms_norm_backward, (other, normal(rows, width), x, gain, 1e-5, in_fp8)
         gate_up = normal(rows, 2 * width)
-        yield f"swiglu {width}", swiglu.swiglu, (gate_up, in_fp8)
-        yield f"swiglu back {width}", swiglu.swiglu_backward, (x, gate_up, in_fp8)
+        routed = normal(rows, dtype=torch.float32)
+        for wide, weights in ((gate_up, None), (gate_up, routed), (other, routed)):
+            how = weights, wide is gate_up, in_fp8
+            yield f"activation {width}", activation.activate, (wide, *how)
+            yield f"activation back {width}", activation.activate_backward, (x, wide, *how)
+        places = torch.randint(-1, rows, (11, 3), generator=generator).to(device)
+        for source in (x, fp8.stored(x.float(), dtype, in_fp8)):
+            yield f"spread {width}", permute.spread, (source, places.flatten(), in_fp8)
+        for addend in (None, normal(11, width)):
+            yield f"collect {width}", permute.collect, (x, places, addend)
 
         normalizer, weights = torch.logsumexp(other.float(), 1), normal(rows, dtype=torch.float32)
         targets = torch.randint(-1, width - 9, (rows,), generator=generator).to(device)
@@ -51,20 +59,23 @@ def calls(dtype, in_fp8, device):
     step = adamw.AdamStep(
         clip=torch.tensor(0.5, device=device), keep=0.99, size=0.01, correction=3.0, beta1=0.9, beta2=0.95, eps=1e-8
     )
-    for shape, copy in (((7, 600), None), ((33, 1), torch.empty(33, 1, dtype=torch.bfloat16, device=device))):
+    noise = Noise(torch.tensor([[2**31 - 3, 17], [-5, 4]], dtype=torch.int32, device=device), -77)
+    for shape, copy in (((14, 600), None), ((34, 1), torch.empty(34, 1, dtype=torch.bfloat16, device=device))):
         state = normal(*shape), normal(*shape), normal(*shape), normal(*shape).abs()
-        yield f"adamw {shape}", adamw.adamw, (*state, copy, step, Noise.of("key", 2**31 - 3, 17))
+        yield f"adamw {shape}", adamw.adamw, (*state, copy, step, noise)
         for clip in (step.clip, step.clip * torch.nan):
             yield (
                 f"muon update {shape}",
                 muon.muon_update,
-                (*state[:2], copy if clip > 0 else None, clip, 0.99, 0.1, Noise(3, 4)),
+                (*state[:2], copy if clip > 0 else None, clip, 0.99, 0.1, noise),
             )
-        yield f"muon direction {shape}", muon.muon_direction, (*state[:2], step.clip, 0.9, Noise(3, 4), dtype)
+        yield f"muon direction {shape}", muon.muon_direction, (*state[:2], step.clip, 0.9, noise, dtype)
     wide = state[0], normal(*shape, dtype=torch.float32), *state[2:]
-    yield "adamw with an fp32 gradient", adamw.adamw, (*wide, None, step, Noise(5, 6))
+    yield "adamw with an fp32 gradient", adamw.adamw, (*wide, None, step, noise)
     skipped = step._replace(clip=step.clip * torch.nan)
-    yield "adamw skipped", adamw.adamw, (*state, None, skipped, Noise.of("key", 0, 0))
+    yield "adamw skipped", adamw.adamw, (*state, None, skipped, noise)
+
+    yield from grouped_calls(normal, in_fp8, 80, 144)
 
     if in_fp8:
         a, b = normal(208, 144, spread=True), normal(208, 48, spread=True)
@@ -81,11 +92,29 @@ def calls(dtype, in_fp8, device):
         yield "transposes in E5M2", fp8.transpose_pair, (fp8.Fp8(a.bits.float().to(fp8.E5M2), a.scale), b)
 
 
+def grouped_calls(normal, in_fp8, columns, depth):
+    """Three experts, of which the second has no rows, and a tile of rows that none has."""
+    x, grad, weights = normal(512, depth, spread=True), normal(512, columns), normal(3 * columns, depth)
+    segments = grouped.Segments(*(x.new_tensor(own, dtype=torch.int32) for own in ([0, 256, 256, 384], [0, 0, 2, 3])))
+    x[384:], grad[384:], transposed, scale, name = 0, 0, weights.t(), None, "grouped"
+    thin, low = normal(3, 12, depth), normal(512, 12)
+    if in_fp8:
+        x, grad, name = fp8.cast_rows.__wrapped__(x), fp8.cast_rows.__wrapped__(grad), "fast sum, grouped"
+        scale = fp8.scale_for(weights.abs().max())
+        weights, transposed = fp8.cast_weight.__wrapped__(weights, scale, True, True)
+    yield name, grouped.grouped_matmul, (x, weights.view(3, -1, depth), scale, segments)
+    yield name, grouped.grouped_matmul, (grad, transposed.unflatten(1, (3, -1)).transpose(0, 1), scale, segments)
+    yield name, grouped.grouped_outer, (normal(3, columns, depth), grad, x, segments, False)
+    yield name, grouped.grouped_outer, (normal(3, depth, columns, dtype=torch.float32), x, grad, segments, True)
+    yield name, grouped.grouped_matmul, (x, thin, None, segments)
+    yield name, grouped.grouped_outer, (normal(3, depth, 12), x, low, segments, False)
+
+
 def hopper_calls(device):
     """Likewise for the kernels that only Hopper has, and that the interpreter cannot run."""
     generator = torch.Generator().manual_seed(0)
 
-    def normal(*shape, dtype=torch.bfloat16):
+    def normal(*shape, dtype=torch.bfloat16, spread=False):
         return torch.randn(*shape, generator=generator).to(device, dtype)
 
     for size, heads, kv_heads, lengths, window in (
@@ -102,6 +131,9 @@ def hopper_calls(device):
         for coarse in (False, True):
             arguments = grad, q, k, v, out, normalizers, seen, coarse
             yield f"attention back {lengths} {coarse}", attention.attention_backward, arguments
+
+    for columns, depth in ((80, 144), (1856, 2688)):
+        yield from list(grouped_calls(normal, True, columns, depth))[:4]
 
     for rows, columns, depth in ((208, 144, 48), (4496, 4208, 400)):  # narrow tiles; wide ones, several to a program
         a, b = (fp8.stored(normal(count, depth).float(), torch.bfloat16, fp8=True) for count in (rows, columns))

@@ -6,8 +6,8 @@ import torch
 from archspan.kernels.adamw import AdamStep, adamw
 from archspan.kernels.fp8 import cast_rows, transpose_pair
 from archspan.kernels.matmul import scaled_matmul
-from archspan.kernels.noise import Noise
-from archspan.parallel.boxes import Box
+from archspan.kernels.noise import Noise, step_key
+from archspan.parallel.boxes import Box, noise_keys
 from tests.small import distance
 
 CPU = torch.device("cpu")
@@ -44,18 +44,32 @@ def test_updates_far_below_bf16s_spacing_add_up():
     master, mean, square = (torch.full((64, 256), value, dtype=torch.bfloat16) for value in (1.0, 1.0, 1.0))
     step = AdamStep(clip=torch.ones(()), keep=1.0, size=1e-4, correction=1.0, beta1=0.9, beta2=0.95, eps=0.0)
     for update in range(100):
-        adamw(master, torch.ones_like(master), mean, square, None, step, Noise.of(str(update), 0, 0))
+        adamw(
+            master,
+            torch.ones_like(master),
+            mean,
+            square,
+            None,
+            step,
+            Noise(torch.zeros(1, 2, dtype=torch.int32), step_key(update)),
+        )
     assert master.float().mean().item() == pytest.approx(1 - 100 * 1e-4, abs=2e-4)
 
 
 def test_random_values_are_normal_and_belong_to_their_place():
+    def drawn(box, seed=1, step=0):
+        return Noise(noise_keys([box], seed, CPU), step).normal(*box.shape)
+
     box = Box.all_of("weight", (600, 500))
-    values = box.noise(1, 0).normal(*box.shape, CPU)
+    values = drawn(box)
+    assert values[599, 497:].tolist() == pytest.approx(
+        [-0.378052, 0.38585, -0.240795], abs=1e-5
+    )  # a LoRA run over random weights draws them again
     moments = [values.pow(power).mean().item() for power in (1, 2, 3, 4)]
     assert moments == pytest.approx([0, 1, 0, 3], abs=0.04)
     assert torch.linalg.matrix_norm(values, 2) < 1.03 * (600**0.5 + 500**0.5)  # no structure across rows or columns
 
     part = box.row_part(1, 3).column_part(1, 2)
-    assert part.noise(1, 0).normal(*part.shape, CPU).equal(values[200:400, 250:])
-    for other in (box.noise(2, 0), box.noise(1, 1), Box.all_of("other", box.whole).noise(1, 0)):
-        assert (other.normal(*box.shape, CPU) * values).mean().abs() < 0.01
+    assert drawn(part).equal(values[200:400, 250:])
+    for other in (drawn(box, seed=2), drawn(box, step=step_key(1)), drawn(Box.all_of("other", box.whole))):
+        assert (other * values).mean().abs() < 0.01

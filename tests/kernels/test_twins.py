@@ -69,11 +69,11 @@ def test_twins_for_hopper_agree_with_their_definitions(kind):
 
 
 def test_kernels_for_hopper_compile():
-    assert {"_attention_forward", "_attention_backward", "_adapted_matmul", "_outer_matmul"} <= compiled_for(90)
+    assert {"_attention_forward", "_attention_backward", "_fp8_matmul", "_outer_matmul"} <= compiled_for(90)
 
 
 @pytest.mark.parametrize("capability", [80, 100, 103], ids=["A100", "B200", "B300"])
 def test_kernels_compile_for_other_gpus(capability):
     names = compiled_for(capability)
-    assert {"_norm_backward", "_rope_backward", "_swiglu_backward", "_adamw", "_logit_gradient"} <= names
+    assert {"_norm_backward", "_rope_backward", "_activation_backward", "_adamw", "_logit_gradient"} <= names
     assert ("_transpose_pair" in names) == (capability > 80)

@@ -13,8 +13,16 @@ from archspan.jobs.inputs import open_inputs
 from archspan.jobs.rendezvous import choose_device
 from archspan.nn.context import CachedContext
 from archspan.parallel.world import World
-from tests.reference import loss_and_gradients, open_engine, random_samples, reference_loss, save_reference
-from tests.small import column, distance, run_settings, stored, worst
+from tests.reference import (
+    as_in_files,
+    gradients_of,
+    loss_and_gradients,
+    open_engine,
+    random_samples,
+    reference_loss,
+    save_reference,
+)
+from tests.small import NEMOTRON_H, column, distance, run_settings, stored, worst
 
 SIZES = {
     "vocab_size": 257,
@@ -30,6 +38,8 @@ SIZES = {
 }
 LONGER = {"factor": 4.0, "original_max_position_embeddings": 32, "rope_theta": 500.0}
 WINDOWS = {"use_sliding_window": True, "sliding_window": 11, "max_window_layers": 1}
+QWEN_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 24}
+UNBALANCED = {"train.balance_loss": 0, "train.balance_rate": 0}  # as in transformers' loss
 MODELS = {
     "qwen3-tied": {"model_type": "qwen3", "head_dim": 32, "tie_word_embeddings": True, "rope_theta": 1e6},
     "qwen3-bias-window": {
@@ -59,6 +69,29 @@ MODELS = {
     },
     "mistral-window": {"model_type": "mistral", "sliding_window": 11},
     "mistral-tied": {"model_type": "mistral", "sliding_window": None, "tie_word_embeddings": True},
+    "qwen3-moe": {"model_type": "qwen3_moe", "head_dim": 16, "norm_topk_prob": True, **QWEN_EXPERTS},
+    "qwen3-moe-sparse": {"model_type": "qwen3_moe", "head_dim": 16, "decoder_sparse_step": 2, **QWEN_EXPERTS},
+    "mixtral-window": {"model_type": "mixtral", "sliding_window": 11, "num_local_experts": 4},
+    "granite-moe": {
+        "model_type": "granitemoe",
+        "tie_word_embeddings": True,
+        "embedding_multiplier": 12.0,
+        "attention_multiplier": 0.1,
+        "residual_multiplier": 0.22,
+        "logits_scaling": 1.5,
+    },
+    "nemotron-h": {key: NEMOTRON_H[key] for key in NEMOTRON_H.keys() - SIZES.keys()} | {"num_hidden_layers": 6},
+    "nemotron-h-dense-bias": {
+        **{key: NEMOTRON_H[key] for key in NEMOTRON_H.keys() - SIZES.keys()},
+        **{
+            "hybrid_override_pattern": "M-*",
+            "num_hidden_layers": 3,
+            "use_bias": True,
+            "mlp_bias": True,
+            "use_conv_bias": False,
+        },
+        "time_step_limit": [0.02, 0.1],
+    },
 }
 
 
@@ -78,21 +111,27 @@ def test_logits_agree_in_one_pass_and_through_the_cache(reference, tmp_path):
 
 @pytest.mark.parametrize("lengths", [[(64,)] * 3, [(20, 1, 30), (64,), (7,)]], ids=["whole", "packed"])
 def test_loss_and_gradients_agree(reference, lengths, tmp_path):
-    samples, engine = random_samples(lengths), open_engine({"model.path": tmp_path / "model", "train.micro_batch": 2})
+    samples, engine = (
+        random_samples(lengths),
+        open_engine({"model.path": tmp_path / "model", "train.micro_batch": 2} | UNBALANCED),
+    )
     loss, gradients = loss_and_gradients(engine, samples)
     expected = reference_loss(reference, samples)
     expected.backward()
     assert distance(loss, expected) < 1e-5
-    assert worst(gradients, {name: weight.grad for name, weight in reference.named_parameters()}) < 1e-4
+    assert worst(gradients, gradients_of(reference)) < 1e-4
 
 
 def test_ten_steps_agree_with_adamw(reference, documents, tmp_path):
     run = run_settings(
         tmp_path / "run", documents, {}, model__path=tmp_path / "model", train__steps=10, train__global_batch=3
     )
-    archspan.train(None, run | {"optimizer.schedule": "linear", "optimizer.min_lr": 0.0, "optimizer.weight_decay": 0.5})
+    archspan.train(
+        None,
+        run | UNBALANCED | {"optimizer.schedule": "linear", "optimizer.min_lr": 0.0, "optimizer.weight_decay": 0.5},
+    )
 
-    groups = [[weight for weight in reference.parameters() if weight.ndim == ndim] for ndim in (1, 2)]
+    groups = [[weight for weight in reference.parameters() if (weight.ndim > 1) == decays] for decays in (False, True)]
     optimizer = torch.optim.AdamW(
         [{"params": groups[0], "weight_decay": 0}, {"params": groups[1]}], betas=(0.9, 0.95), weight_decay=0.5
     )
@@ -108,7 +147,8 @@ def test_ten_steps_agree_with_adamw(reference, documents, tmp_path):
     assert min(norms) > 1, "clipping should be part of this test"
     assert column(tmp_path / "run", "loss") == pytest.approx([loss.item() for loss in losses], rel=1e-5)
     assert column(tmp_path / "run", "grad_norm") == pytest.approx([norm.item() for norm in norms], rel=1e-4)
-    assert worst(stored(tmp_path / "run"), dict(reference.named_parameters())) < 1e-4
+    tensors = {name: x for name, x in reference.named_buffers() if name.endswith("correction_bias")}
+    assert worst(stored(tmp_path / "run"), as_in_files(reference, tensors | dict(reference.named_parameters()))) < 1e-4
 
 
 def test_greedy_text_agrees(reference, tmp_path):

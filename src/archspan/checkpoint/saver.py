@@ -14,6 +14,7 @@ from archspan.checkpoint.store import FolderStore, flush
 from archspan.config.schema import CheckpointSettings
 from archspan.errors import RunError
 from archspan.parallel.boxes import Box
+from archspan.parallel.buffer import round_up
 from archspan.parallel.world import World
 
 log = logging.getLogger(__name__)
@@ -115,10 +116,10 @@ class _HostCopy:
 
     def __init__(self, state: State, device: torch.device) -> None:
         self._live = [tensor for pieces in state.values() for _, tensor in pieces]
-        dtype = self._live[0].dtype if self._live else torch.float32
-        self._flat = torch.empty(sum(tensor.numel() for tensor in self._live), dtype=dtype)
-        parts = self._flat.split([tensor.numel() for tensor in self._live])
-        self._copies = [part.view(tensor.shape) for part, tensor in zip(parts, self._live, strict=True)]
+        sizes = [round_up(tensor.nbytes, 8) for tensor in self._live]
+        self._flat = torch.empty(sum(sizes), dtype=torch.uint8)
+        parts = zip(self._flat.split(sizes), self._live, strict=True)
+        self._copies = [part[: tensor.nbytes].view(tensor.dtype).view(tensor.shape) for part, tensor in parts]
         copies = iter(self._copies)
         self._state = {kind: [(box, next(copies)) for box, _ in pieces] for kind, pieces in state.items()}
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" and self._live else None

@@ -4,17 +4,20 @@ import json
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from archspan.errors import InputError
+from archspan.nn.adapter import down_of, up_of
 from archspan.parallel.boxes import Box
 from archspan.parallel.weight import Weight
 
 CPU = torch.device("cpu")
+# What was read stays in memory while its file is mapped. But mapping it again parses a header that lists every expert.
+MAPPED_ELEMENTS = 2**24
 
 
 class Tensors(Protocol):
@@ -40,6 +43,8 @@ class Files:
         for entry in entries:
             self._entries[entry.box.name].append(entry)
         self.shapes: Mapping[str, tuple[int, ...]] = {name: own[0].box.whole for name, own in self._entries.items()}
+        self._mapped: dict[Path, Any] = {}
+        self._touched = 0
 
     def read(self, box: Box, device: torch.device = CPU) -> Tensor:
         parts = [(entry, common) for entry in self._entries[box.name] if (common := entry.box.common(box)).size]
@@ -47,11 +52,14 @@ class Files:
             raise InputError(f"The stored boxes of {box.name} cover {covered} of the {box.size} elements asked for.")
         matrix = None
         for entry, common in parts:
-            # The file is mapped, so only the rows asked for are read, and they leave memory with the mapping.
-            with safe_open(entry.file, "pt") as file:
-                stored = file.get_tensor(entry.key).view(entry.box.shape)
-                matrix = torch.empty(box.shape, dtype=stored.dtype, device=device) if matrix is None else matrix
-                box.select(matrix, common).copy_(entry.box.select(stored, common))
+            if entry.file not in self._mapped:
+                self._mapped[entry.file] = safe_open(entry.file, "pt")
+            stored = self._mapped[entry.file].get_tensor(entry.key).view(entry.box.shape)
+            matrix = torch.empty(box.shape, dtype=stored.dtype, device=device) if matrix is None else matrix
+            box.select(matrix, common).copy_(entry.box.select(stored, common))
+        self._touched += sum(len(common.rows) * len(entry.box.columns) for entry, common in parts)
+        if self._touched > MAPPED_ELEMENTS:
+            self._mapped, self._touched = {}, 0
         return torch.empty(box.shape, device=device) if matrix is None else matrix
 
 
@@ -61,6 +69,7 @@ class Random:
     def __init__(self, weights: Iterable[Weight], seed: int) -> None:
         self._weights, self._seed = {box.name: (box, weight) for weight in weights for box in weight.boxes}, seed
         self.shapes: Mapping[str, tuple[int, ...]] = {name: box.whole for name, (box, _) in self._weights.items()}
+        self.in_fp32 = {name for name, (_, weight) in self._weights.items() if weight.adjusted}
 
     def read(self, box: Box, device: torch.device = CPU) -> Tensor:
         return self._weights[box.name][1].initial(box, self._seed, device)
@@ -74,14 +83,15 @@ class Merged:
 
     def read(self, box: Box, device: torch.device = CPU) -> Tensor:
         base = self._base.read(box, device)
-        down, up = (box.name.removesuffix("weight") + f"lora_{half}.weight" for half in "AB")
+        down = box.name.removesuffix("weight") + "lora_A.weight"
         if down not in self._adapter.shapes or not box.name.endswith("weight"):
             return base
-        shapes = self._adapter.shapes
-        rank = range(shapes[down][0])
-        a = self._adapter.read(Box(down, shapes[down], rank, box.columns), device)
-        b = self._adapter.read(Box(up, shapes[up], box.rows, rank), device)
-        return base.float().addmm_(b.float(), a.float(), alpha=self._scale)
+        rank, height, merged = self._adapter.shapes[down][-2], box.whole[-2], base.float()
+        for first in range(box.rows.start // height * height, box.rows.stop, height):  # each matrix of a stack
+            own = box.common(Box.all_of(box.name, box.whole).with_rows(first, first + height))
+            a, b = (self._adapter.read(half(own, rank), device).float() for half in (down_of, up_of))
+            box.select(merged, own).addmm_(b, a, alpha=self._scale)
+        return merged
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -1,11 +1,21 @@
 """The rules that a layout must meet, each by name. They run before any process starts."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import product
+from typing import NamedTuple
 
 from archspan.config.schema import LayoutSettings
 from archspan.errors import InputError
+
+
+class MambaSizes(NamedTuple):
+    heads: int
+    head_dim: int
+    groups: int  # of heads that share B and C
+    state: int
+    taps: int  # of the convolution
 
 
 @dataclass(frozen=True)
@@ -14,11 +24,14 @@ class Sizes:
 
     layers: int
     hidden: int
-    intermediate: int
+    mlps: Mapping[str, int]  # the inner widths that tp splits, by their fields in the config
     heads: int
     kv_heads: int
     head_dim: int
     vocabulary: int
+    experts: int = 0
+    expert_width: int = 0
+    mamba: MambaSizes | None = None
 
 
 @dataclass(frozen=True)
@@ -45,6 +58,11 @@ class Placement:
             return math.gcd(holders, in_a_node)
         return holders if within == "job" else within
 
+    @property
+    def expert_shards(self) -> int:
+        """Likewise for an expert's."""
+        return math.lcm(self.shards * self.layout.tp, self.layout.ep) // self.layout.ep
+
 
 def ranks_fill_the_layout(p: Placement) -> str | None:
     tp, cp, pp = p.layout.tp, p.layout.cp, p.layout.pp
@@ -70,8 +88,32 @@ def kv_heads_split_evenly(p: Placement) -> str | None:
 
 
 def mlp_splits_evenly(p: Placement) -> str | None:
-    if p.model.intermediate % p.layout.tp:
-        return f"layout.tp = {p.layout.tp} does not divide the model's intermediate_size of {p.model.intermediate}"
+    for field, width in p.model.mlps.items():
+        if width % p.layout.tp:
+            return f"layout.tp = {p.layout.tp} does not divide the model's {field} of {width}"
+    return None
+
+
+def mamba_splits_evenly(p: Placement) -> str | None:
+    mamba, tp, cp = p.model.mamba, p.layout.tp, p.layout.cp
+    if mamba and mamba.groups % tp:
+        return f"layout.tp = {tp} does not divide the {mamba.groups} groups of the model's Mamba heads"
+    if mamba and (mamba.heads % (tp * cp) or (mamba.groups % (tp * cp) and tp * cp % mamba.groups)):
+        return (
+            f"layout.tp x layout.cp = {tp} x {cp} cannot share out {mamba.heads} Mamba heads in {mamba.groups} groups"
+        )
+    return None
+
+
+def experts_split_evenly(p: Placement) -> str | None:
+    if (p.model.experts or 1) % p.layout.ep:
+        return f"layout.ep = {p.layout.ep} cannot share out the model's {p.model.experts} experts"
+    return None
+
+
+def expert_groups_fill_a_stage(p: Placement) -> str | None:
+    if (in_a_stage := p.ranks // p.layout.pp) % p.layout.ep:
+        return f"layout.ep = {p.layout.ep} does not divide dp x cp x tp = {in_a_stage}"
     return None
 
 
@@ -99,7 +141,9 @@ def fp8_widths_are_aligned(p: Placement) -> str | None:
     model, tp = p.model, p.layout.tp
     widths = {
         "hidden_size": model.hidden,
-        "intermediate_size": model.intermediate // tp,
+        **{field: width // tp for field, width in model.mlps.items()},
+        "expert": model.expert_width,
+        "Mamba output": model.mamba.heads * model.mamba.head_dim // tp if model.mamba else 0,
         "attention output": model.heads * model.head_dim // tp,
         "QKV projection": (model.heads + 2 * model.kv_heads) * model.head_dim // tp,
     }
@@ -114,6 +158,9 @@ RULES: tuple[Callable[[Placement], str | None], ...] = (
     heads_split_evenly,
     kv_heads_split_evenly,
     mlp_splits_evenly,
+    mamba_splits_evenly,
+    experts_split_evenly,
+    expert_groups_fill_a_stage,
     stages_have_layers,
     interleaving_needs_a_pipeline,
     shards_make_whole_copies,
@@ -137,19 +184,21 @@ def check_layout(placement: Placement) -> None:
 def valid_layouts(placement: Placement) -> Iterator[LayoutSettings]:
     """Every split of the ranks that works, with the other choices kept as far as they can be."""
     asked = placement.layout
-    for tp in _divisors(placement.ranks):
-        for cp in _divisors(placement.ranks // tp):
-            for pp in _divisors(placement.ranks // tp // cp):
-                vp = max(1, min(asked.vp, placement.model.layers // pp)) if pp > 1 else 1
-                for within in (asked.shard_within, "job"):
-                    layout = asked.model_copy(update={"tp": tp, "cp": cp, "pp": pp, "vp": vp, "shard_within": within})
-                    if broken_rule(replace(placement, layout=layout)) is None:
-                        yield layout
-                        break
+    for tp, cp, pp in product(_divisors(placement.ranks), repeat=3):
+        if placement.ranks % (tp * cp * pp):
+            continue
+        vp = max(1, min(asked.vp, placement.model.layers // pp)) if pp > 1 else 1
+        possible = _divisors(math.gcd(placement.model.experts or 1, placement.ranks // pp))
+        sizes = {"tp": tp, "cp": cp, "pp": pp, "vp": vp, "ep": min(possible, key=lambda ep: abs(ep - asked.ep))}
+        for within in (asked.shard_within, "job"):
+            layout = asked.model_copy(update=sizes | {"shard_within": within})
+            if broken_rule(replace(placement, layout=layout)) is None:
+                yield layout
+                break
 
 
 def _distance(a: LayoutSettings, b: LayoutSettings) -> float:
-    ratios = (getattr(a, key) / getattr(b, key) for key in ("tp", "cp", "pp", "vp"))
+    ratios = (getattr(a, key) / getattr(b, key) for key in ("tp", "cp", "pp", "vp", "ep"))
     return sum(abs(math.log(ratio)) + (ratio != 1) for ratio in ratios) + (a.shard_within != b.shard_within)
 
 

@@ -48,6 +48,10 @@ class TrainSettings(Section):
     """FP8 copies of each weight to keep through a step. Default: as many as the GPU's memory allows."""
     fp8_head: bool = False
     """Under `fp8`, the projection to the vocabulary is in FP8 too."""
+    balance_loss: NonNegativeFloat | None = None
+    """The weight of the experts' balancing loss. Default: the model's `router_aux_loss_coef`, and 0 with LoRA."""
+    balance_rate: NonNegativeFloat = 1e-3
+    """How far a router's correction bias moves in a step, where the model has one. LoRA leaves it alone."""
     validate_every: PositiveInt = 100
     """Steps between measurements of `data.validation`. The last step is measured too."""
     validation_samples: PositiveInt = 1024
@@ -103,6 +107,8 @@ class LayoutSettings(Section):
     """Model chunks per pipeline rank."""
     cp: PositiveInt = 1
     """Context parallelism."""
+    ep: PositiveInt = 1
+    """Expert parallelism, over ranks that dp, cp and tp already have."""
     shard: Literal["optimizer", "full"] = "optimizer"
     """What is sharded over dp and cp: the optimizer's state, or weights and gradients too."""
     shard_within: PositiveInt | Literal["job", "node"] = "job"
@@ -131,6 +137,9 @@ class LoraSettings(Section):
     """An adapter's output is scaled by `alpha / rank`. Default: twice the rank."""
     targets: tuple[str, ...] | None = Field(default=None, min_length=1)
     """Projections by their Hugging Face names, such as `q_proj`. Default: all of them in every layer."""
+
+    def adapts(self, projection: str) -> bool:
+        return self.targets is None or projection.rpartition(".")[2] in self.targets
 
     @property
     def scale(self) -> float:

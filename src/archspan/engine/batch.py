@@ -36,7 +36,8 @@ class Batch:
 
     def share(self, tower: Tower, micro: int, replica: int) -> Share:
         slots = self._deal(tower, micro)[replica]
-        return Share([self._sample(slot) for slot in slots], self._rows(tower, slots), 1 / max(1, self.targets))
+        samples = [self._sample(slot) for slot in slots]
+        return Share(samples, self._rows(tower, slots), 1 / max(1, self.targets), self.tokens)
 
     def owners(self, tower: Tower, micro: int, ranks: Sequence[int]) -> Owners:
         """What each of a stage's ranks holds between blocks."""

@@ -10,6 +10,7 @@ from archspan.checkpoint.tensors import Random, Tensors
 from archspan.config.rules import Placement
 from archspan.config.schema import Settings
 from archspan.engine.batch import Batch, Loader
+from archspan.engine.loads import Loads
 from archspan.engine.memory import default_fp8_copies, gradient_dtype
 from archspan.engine.objectives import OBJECTIVES
 from archspan.engine.optimizer import Optimizer
@@ -21,6 +22,7 @@ from archspan.models import Decoder
 from archspan.nn.block import Parts
 from archspan.nn.matmul import Fp8Matmul, Matmul
 from archspan.parallel.boxes import Box
+from archspan.parallel.buffer import Buffer
 from archspan.parallel.mesh import Mesh
 from archspan.parallel.world import World
 
@@ -30,16 +32,17 @@ MOMENTS: tuple[Kind, ...] = ("mean", "square")
 
 def language_model(decoder: Decoder, settings: Settings, placement: Placement, device: torch.device) -> LanguageModel:
     layout, train = settings.layout, settings.train
-    mesh = Mesh(
-        layout.pp, placement.dp, layout.cp, layout.tp, layout.vp, shards=placement.shards, full=layout.shard == "full"
-    )
-    matmul = Matmul()
+    sizes = layout.pp, placement.dp, layout.cp, layout.tp, layout.vp, layout.ep
+    mesh, matmul = Mesh(*sizes, shards=placement.shards, full=layout.shard == "full"), Matmul()
     if train.precision == "fp8":
         copies = train.fp8_copies
-        matmul = Fp8Matmul(default_fp8_copies(placement, settings, device) if copies is None else copies)
-    objective = OBJECTIVES.find(train.objective, "train.objective")
+        matmul = Fp8Matmul(default_fp8_copies(decoder, placement, settings, device) if copies is None else copies)
     parts = Parts(
-        matmul=matmul, head_matmul=matmul if train.fp8_head else Matmul(), lora=settings.lora, objective=objective
+        matmul=matmul,
+        head_matmul=matmul if train.fp8_head else Matmul(),
+        lora=settings.lora,
+        objective=OBJECTIVES.find(train.objective, "train.objective"),
+        balance_loss=0.0 if settings.lora and train.balance_loss is None else train.balance_loss,
     )
     return LanguageModel(decoder, mesh, parts)
 
@@ -51,7 +54,9 @@ class Engine:
         storage = Storage(dtype, DTYPES[settings.optimizer.state], gradient_dtype(settings, towers[-1].mesh.dp))
         self.stages = Stages(towers, storage, settings.data.seq_len, world)
         self.optimizer = Optimizer(self.stages.buffers, settings.optimizer, dtype, settings.seed, world)
-        self.runner = Runner(self.stages, settings.train.recompute, world)
+        self.loads = Loads(self.stages, settings.train.balance_rate, world)
+        self._adjusts = settings.lora is None
+        self.runner = Runner(self.stages, self.loads, settings.train.recompute, world)
         self.loader = Loader(towers, settings.train.micro_batch or 1, world)
 
     def load(self, base: Tensors | None, checkpoint: Checkpoint | None) -> None:
@@ -69,7 +74,10 @@ class Engine:
     def state(self, every_copy: bool = False) -> State:
         """This rank's boxes of what learns. Without `every_copy`, each box is on one rank only."""
         state: dict[Kind, list[tuple[Box, torch.Tensor]]] = {"weights": [], "mean": [], "square": []}
-        for buffer, flats in self.optimizer.state.items():
+        biases: dict[Buffer, dict[Kind, torch.Tensor]] = {
+            b: {"weights": b.shard} for b in self.loads.biases if self._adjusts
+        }
+        for buffer, flats in (self.optimizer.state | biases).items():
             for kind, flat in flats.items() if every_copy or buffer.holders.primary else ():
                 state[kind] += [(piece.box, piece.of(flat)) for piece in buffer.pieces]
         return state
@@ -78,7 +86,13 @@ class Engine:
         """Queues a step's passes. `flags` is asked after them, so that what it says is fresh."""
         loss, squared_norm = self.runner.run(batch, True, label), self.optimizer.squared_norm()
         self._world.doing = label, "the sum of loss and gradient norm"
-        return Totals(loss, squared_norm, flags(), self._world)
+        return Totals(loss, squared_norm, flags(), self.loads.summary(), self._world)
+
+    def update(self, lr: float, norm: torch.Tensor, number: int) -> None:
+        """Queues it. Nothing changes if the gradient's norm is not finite. `number` counts from 1."""
+        self.optimizer.step(lr, norm, number)
+        if self._adjusts:
+            self.loads.adjust(norm)
 
     def mean_loss(self, batches: Iterable[Batch]) -> float:
         """Over all the batches' targets, without gradients."""

@@ -1,5 +1,6 @@
 """How much memory a rank takes, and the defaults that follow from it."""
 
+import math
 import resource
 import sys
 from typing import NamedTuple
@@ -8,6 +9,9 @@ import torch
 
 from archspan.config.rules import Placement
 from archspan.config.schema import Settings
+from archspan.models import Decoder
+from archspan.nn.block import Parts
+from archspan.nn.layer import Layer
 
 RESERVE = 7 * 2**30  # a chunk of logits, one layer's backward pass, CUDA's and NCCL's own, and fragments
 ENOUGH_ROWS = {"cuda": 32768, "cpu": 4096}  # more in one pass gain nothing
@@ -40,34 +44,44 @@ def gradient_dtype(settings: Settings, dp: int) -> torch.dtype:
     return torch.bfloat16 if settings.optimizer.state == "bf16" and micros <= LONGEST_BF16_SUM else torch.float32
 
 
-def estimate(placement: Placement, settings: Settings) -> Needs:
-    model, layout, train = placement.model, placement.layout, settings.train
-    q, qkv = model.heads * model.head_dim, (model.heads + 2 * model.kv_heads) * model.head_dim
-    matrices = model.layers * model.hidden * (qkv + q + 3 * model.intermediate) / (layout.tp * layout.pp)
-    tables = (2 if layout.pp == 1 else 1) * model.vocabulary * model.hidden / layout.tp
+def estimate(decoder: Decoder, placement: Placement, settings: Settings) -> Needs:
+    """From the model as it is declared, which takes no memory."""
+    layout, train, blocks = placement.layout, settings.train, decoder.blocks(Parts())
     fp8, size = train.precision == "fp8", 4 if train.precision == "fp32" else 2
-    released = layout.shard == "full" and placement.shards > 1
+    layers = [block for block in blocks if isinstance(block, Layer)]
+    dense, experts = (
+        sum(math.prod(w.local_shape) for layer in layers for w in layer.weights() if w.expert == expert)
+        / (ways * layout.pp)
+        for expert, ways in ((False, layout.tp), (True, layout.ep))
+    )
+    ends = {weight for block in (blocks[0], blocks[-1]) for weight in block.weights()}
+    tables = (sum if layout.pp == 1 else max)(math.prod(weight.local_shape) for weight in ends) / layout.tp
+    matrices, released = dense + experts, layout.shard == "full" and placement.shards > 1
+    shard = (dense + tables) / placement.shards + experts / placement.expert_shards
 
     if settings.lora:  # in FP8, a frozen matrix is stored as its first copy
-        whole, sharded = size * tables + (0 if fp8 else size * matrices), 0.0
+        whole, sharded = size * (1 - fp8 * matrices / (matrices + tables)), 0.0
     else:
         state = 4 if settings.optimizer.state == "fp32" else 2
-        whole = (size + gradient_dtype(settings, placement.dp).itemsize) * (matrices + tables)
-        sharded = (2 + (state != size)) * state * (matrices + tables)
+        whole, sharded = size + gradient_dtype(settings, placement.dp).itemsize, (2 + (state != size)) * state
+    held = whole * (matrices + tables) + sharded * shard
     if released:  # one table and its gradient, and two layers, are whole at a time
-        whole, sharded = (size + 4) * (tables + 2 * matrices * layout.pp / model.layers), whole + sharded
+        held = (size + 4) * (tables + 2 * matrices * layout.pp / len(layers)) + (whole + sharded) * shard
 
-    kept = size * (2 * model.hidden + qkv + q + 2 * model.intermediate) + fp8 * q
-    cheap = (1 if fp8 else size) * (2 * model.hidden * layout.tp + model.intermediate) + size * qkv
-    per_row = {"none": kept + cheap, "selective": kept, "full": size * model.hidden + (kept + cheap) / model.layers}
-    in_flight = model.layers * (1 + (layout.vp > 1) / layout.vp)  # the first stage holds a model's worth of layers
+    each = [layer.kept(size, 1 if fp8 else size, layout.tp) for layer in layers]
+    per_row = {
+        "none": sum(map(sum, each)),
+        "selective": sum(kept.needed for kept in each),
+        "full": len(layers) * size * placement.model.hidden + max(map(sum, each)),
+    }
+    in_flight = 1 + (layout.vp > 1) / layout.vp  # the first stage holds a model's worth of layers
     sequence = per_row[train.recompute] * in_flight * settings.data.seq_len / (layout.tp * layout.cp)
-    return Needs(whole + sharded / placement.shards, matrices * (fp8 and not released), sequence)
+    return Needs(held, matrices * (fp8 and not released), sequence)
 
 
-def default_micro_batch(placement: Placement, settings: Settings, device: torch.device) -> int:
+def default_micro_batch(decoder: Decoder, placement: Placement, settings: Settings, device: torch.device) -> int:
     """The largest that is of use and that fits, with a tenth to spare."""
-    layout, needs = placement.layout, estimate(placement, settings)
+    layout, needs = placement.layout, estimate(decoder, placement, settings)
     share = -(-settings.train.global_batch // placement.dp)
     limits = (
         share / (MICROS_PER_STAGE * layout.pp if layout.pp > 1 else 1),
@@ -77,7 +91,7 @@ def default_micro_batch(placement: Placement, settings: Settings, device: torch.
     return max(1, int(min(limits)))
 
 
-def default_fp8_copies(placement: Placement, settings: Settings, device: torch.device) -> int:
-    needs = estimate(placement, settings)
+def default_fp8_copies(decoder: Decoder, placement: Placement, settings: Settings, device: torch.device) -> int:
+    needs = estimate(decoder, placement, settings)
     spare = capacity(device) - needs.state - (settings.train.micro_batch or 1) * needs.sequence
     return next((copies for copies in (2, 1) if copies * needs.fp8_copy <= spare), 0)

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from archspan.config.schema import OptimizerSettings
 from archspan.kernels.muon import muon_direction, muon_update
+from archspan.kernels.noise import Noise
+from archspan.parallel.boxes import Box, noise_keys
 from archspan.parallel.buffer import Buffer
 from archspan.parallel.whole import WholeMatrices
 from archspan.parallel.world import World
@@ -20,24 +22,27 @@ class Muon:
         self, momenta: dict[Buffer, Tensor], settings: OptimizerSettings, dtype: torch.dtype, seed: int, world: World
     ) -> None:
         """The iteration runs in `dtype`."""
-        self._momenta, self._settings, self._seed = momenta, settings, seed
+        self._momenta, self._settings = momenta, settings
         self._like = torch.empty(0, dtype=dtype, device=world.device)
-        self._pieces = {piece.box.name: (buffer, piece) for buffer in momenta for piece in buffer.pieces}
-        held = [(piece.box, buffer.holders.primary) for buffer, piece in self._pieces.values()]
+        pieces = [(buffer, piece) for buffer in momenta for piece in buffer.pieces]
+        keys = noise_keys((piece.box for _, piece in pieces), seed, world.device)
+        self._pieces = {piece.box: (buffer, piece, keys[i : i + 1]) for i, (buffer, piece) in enumerate(pieces)}
+        held = [(piece.box, buffer.holders.primary) for buffer, piece in pieces]
         self._whole = WholeMatrices(held, world.devices, world.hosts)
 
-    def step(self, lr: float, clip: Tensor, update: int) -> None:
-        def direction(name: str) -> Tensor:
-            buffer, piece = self._pieces[name]
-            grad, mean = piece.of(buffer.gradient), piece.of(self._momenta[buffer])
-            noise = piece.box.noise(self._seed, update)
-            return muon_direction(grad, mean, clip, self._settings.momentum, noise, self._like.dtype)
+    def step(self, lr: float, clip: Tensor, key: int) -> None:
+        """`key` is the step's, for rounding."""
 
-        for name, change in self._whole.map(direction, orthogonalized, self._like):
-            buffer, piece = self._pieces[name]
+        def direction(box: Box) -> Tensor:
+            buffer, piece, keys = self._pieces[box]
+            grad, mean = piece.of(buffer.gradient), piece.of(self._momenta[buffer])
+            return muon_direction(grad, mean, clip, self._settings.momentum, Noise(keys, key), self._like.dtype)
+
+        for box, change in self._whole.map(direction, orthogonalized, self._like):
+            buffer, piece, keys = self._pieces[box]
             copy = None if buffer.shard is buffer.master else piece.of(buffer.shard)
-            keep, size = 1 - lr * self._settings.weight_decay, lr * 0.2 * max(piece.box.whole) ** 0.5
-            muon_update(piece.of(buffer.master), change, copy, clip, keep, size, piece.box.noise(self._seed, update))
+            keep, size = 1 - lr * self._settings.weight_decay, lr * 0.2 * max(box.whole[-2:]) ** 0.5
+            muon_update(piece.of(buffer.master), change, copy, clip, keep, size, Noise(keys, key))
 
 
 def orthogonalized(stack: Tensor) -> Tensor:

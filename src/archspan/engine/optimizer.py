@@ -1,5 +1,7 @@
 """Updates the shards: AdamW, or Muon for the layers' matrices and AdamW for the rest."""
 
+from itertools import groupby
+
 import torch
 from torch import Tensor
 
@@ -7,7 +9,9 @@ from archspan.checkpoint.manifest import Kind
 from archspan.config.schema import OptimizerSettings
 from archspan.engine.muon import Muon
 from archspan.kernels.adamw import AdamStep, adamw, sum_of_squares
-from archspan.parallel.buffer import Buffer
+from archspan.kernels.noise import Noise, step_key
+from archspan.parallel.boxes import noise_keys
+from archspan.parallel.buffer import Buffer, Piece
 from archspan.parallel.world import World
 
 
@@ -15,7 +19,7 @@ class Optimizer:
     def __init__(
         self, buffers: list[Buffer], settings: OptimizerSettings, dtype: torch.dtype, seed: int, world: World
     ) -> None:
-        self._settings, self._seed, self._device = settings, seed, world.device
+        self._settings, self._device = settings, world.device
         self.state: dict[Buffer, dict[Kind, Tensor]] = {}  # flat, like the buffer's shard
         for buffer in (buffer for buffer in buffers if buffer.learns):
             self.state[buffer] = {"weights": buffer.master, "mean": torch.zeros_like(buffer.master)}
@@ -25,11 +29,14 @@ class Optimizer:
         self._muon = Muon(matrices, settings, dtype, seed, world) if settings.name == "muon" else None
 
         # Slicing takes the host longer than the update takes the GPU, so it is done once.
-        self._pieces = []
+        self._runs = []
         for buffer, state in self.state.items():
-            for piece in buffer.pieces if "square" in state else ():
-                views = [piece.of(flat) for flat in (buffer.master, buffer.gradient, state["mean"], state["square"])]
-                self._pieces.append((piece, views, None if buffer.shard is buffer.master else piece.of(buffer.shard)))
+            for run in _runs(buffer.pieces) if "square" in state else ():
+                (rows, columns), start = run[0].box.shape, run[0].start
+                flats = buffer.master, buffer.gradient, state["mean"], state["square"], buffer.shard
+                *views, copy = (flat[start : start + len(run) * rows * columns].view(-1, columns) for flat in flats)
+                keys = noise_keys((piece.box for piece in run), seed, world.device)
+                self._runs.append((run[0].weight.decays, views, None if buffer.shard is buffer.master else copy, keys))
 
     def squared_norm(self) -> Tensor:
         """This rank's part of the gradient's. Summed over ranks, it counts each element once."""
@@ -42,10 +49,15 @@ class Optimizer:
         clip = ((settings.clip or torch.inf) / (norm + 1e-6)).clamp(max=1) + 0 * norm
         plain = AdamStep(clip, 1.0, lr / (1 - beta1**update), 1 / (1 - beta2**update), beta1, beta2, settings.eps)
         decaying = plain._replace(keep=1 - lr * settings.weight_decay)
-        for piece, (master, grad, mean, square), copy in self._pieces:
-            step = decaying if piece.weight.decays else plain
-            adamw(master, grad, mean, square, copy, step, piece.box.noise(self._seed, update))
+        key = step_key(update)
+        for decays, (master, grad, mean, square), copy, keys in self._runs:
+            adamw(master, grad, mean, square, copy, decaying if decays else plain, Noise(keys, key))
         if self._muon is not None:
-            self._muon.step(lr, clip, update)
+            self._muon.step(lr, clip, key)
         for buffer in self.state:
             buffer.changed()
+
+
+def _runs(pieces: list[Piece]) -> list[list[Piece]]:
+    """Neighbours of one weight and one shape, such as a layer's experts, are updated in one launch."""
+    return [list(run) for _, run in groupby(pieces, lambda piece: (id(piece.weight), piece.box.shape))]

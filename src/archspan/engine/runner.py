@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from archspan.engine.batch import Batch
+from archspan.engine.loads import Loads
 from archspan.engine.stages import Stage, Stages
 from archspan.nn.block import Rows
 from archspan.nn.context import Context
@@ -37,9 +38,9 @@ class _Flight:
 
 
 class Runner:
-    def __init__(self, stages: Stages, recompute: str, world: World) -> None:
+    def __init__(self, stages: Stages, loads: Loads, recompute: str, world: World) -> None:
         self._stages, self._graph, self._recompute, self._world = stages, stages.graph, recompute, world
-        self._peers = world.devices
+        self._peers, self._loads = world.devices, loads
         self.actions = cache(self._own_actions)
         self._flights: dict[tuple[int, int], _Flight] = {}
         self._outbox: dict[Transfer, Tensor] = {}
@@ -50,6 +51,7 @@ class Runner:
         """This rank's part of the batch's mean loss. In training, the shards then hold that loss's gradient."""
         self._batch, self._training = batch, training
         self._loss = torch.zeros((), dtype=torch.float64, device=self._world.device)
+        self._loads.clear()
         profiled = torch.autograd._profiler_enabled()
         with torch.autograd.set_multithreading_enabled(False):  # or each block's backward pass would change threads
             for action in self.actions(batch.micros, training):
@@ -70,6 +72,7 @@ class Runner:
     def _act(self, action: Action) -> None:
         stage = self._stages.all[action.stage]
         used, learning = stage.uses[action.block], (buffer for buffer in stage.owns[action.block] if buffer.learns)
+        last = action.micro == self._batch.micros - 1
         match action.kind:
             case "gather":
                 for buffer in used:
@@ -83,10 +86,10 @@ class Runner:
                     buffer.release()
             case "reduce":
                 for buffer in learning:
-                    buffer.reduce()
+                    buffer.reduce(last)
             case "settle":
                 for buffer in learning:
-                    buffer.settle(last=action.micro == self._batch.micros - 1)
+                    buffer.settle(last)
 
     def _forward(self, stage: Stage, action: Action) -> None:
         key, block = (action.stage, action.micro), stage.blocks[action.block]
@@ -109,6 +112,7 @@ class Runner:
         if learns:
             flight.tapes[action.block] = inputs, None if recompute == "full" else outputs
         flight.rows |= {name: rows.detach().requires_grad_(learns) for name, rows in outputs.items()}
+        self._loads.take(flight.context.routed)
         if "loss" in outputs:
             self._loss += outputs["loss"].detach()
 

@@ -50,7 +50,8 @@ class Stages:
 
 def _stages_of(tower: Tower, storage: Storage, span: int, world: World) -> list[Stage]:
     mesh = tower.mesh
-    blocks, cp = tower.blocks(world.group("tp", mesh.tp_groups())), world.group("cp", mesh.cp_groups())
+    tp, cp = world.group("tp", mesh.tp_groups()), world.group("cp", mesh.cp_groups())
+    blocks = tower.blocks(tp, world.group("ep", mesh.ep_groups()))
     cuts = balance([block.flops(span) for block in blocks], mesh.pp * mesh.vp)
     stages = [Stage(tower, mesh.lane(i % mesh.pp), blocks[c.start : c.stop], cp, [], []) for i, c in enumerate(cuts)]
 
@@ -61,7 +62,9 @@ def _stages_of(tower: Tower, storage: Storage, span: int, world: World) -> list[
             lanes[weight].add(index % mesh.pp)
     ties = {weight: tuple(sorted(used)) if len(used) > 1 else () for weight, used in lanes.items()}
     shards = world.group("shards", mesh.shard_groups())
-    copies = {sliced: world.group("copies", mesh.copy_groups(sliced)) for sliced in (True, False)}
+    holders = {sliced: (shards, world.group("copies", mesh.copy_groups(sliced))) for sliced in (True, False)}
+    if any(weight.expert for weight in lanes):
+        experts = world.group("shards", mesh.expert_shard_groups()), world.group("copies", mesh.expert_copy_groups())
     tied = {tie: world.group("tie", mesh.tie_groups(list(tie)) if tie else []) for tie in sorted(set(ties.values()))}
 
     homes: dict[Weight, Buffer] = {}
@@ -69,16 +72,12 @@ def _stages_of(tower: Tower, storage: Storage, span: int, world: World) -> list[
         for block in stage.blocks:
             kinds = defaultdict(list)
             for weight in (weight for weight in block.weights() if weight not in homes):
-                kinds[weight.sliced or mesh.tp == 1, ties[weight], weight.projection, weight.requires_grad].append(
-                    weight
-                )
+                held = Holders(*(experts if weight.expert else holders[weight.sliced]), tied[ties[weight]])
+                kinds[held, weight.projection, weight.requires_grad, weight.adjusted].append(weight)
             stage.owns.append([])
-            for (sliced, tie, _, _), weights in kinds.items():
-                buffer = _buffer(
-                    weights, Holders(shards, copies[sliced], tied[tie]), storage, mesh.releases, world.device
-                )
-                stage.owns[-1].append(buffer)
-                homes.update(dict.fromkeys(weights, buffer))
+            for (held, *_), weights in kinds.items():
+                stage.owns[-1].append(_buffer(weights, held, storage, mesh.releases, world.device))
+                homes.update(dict.fromkeys(weights, stage.owns[-1][-1]))
             stage.uses.append(list(dict.fromkeys(homes[weight] for weight in block.weights())))
     return stages
 
@@ -86,7 +85,7 @@ def _stages_of(tower: Tower, storage: Storage, span: int, world: World) -> list[
 def _buffer(weights: list[Weight], holders: Holders, storage: Storage, release: bool, device: torch.device) -> Buffer:
     if not weights[0].requires_grad:
         dtype = E4M3 if all(weight.fp8 for weight in weights) else storage.dtype
-        return Buffer(weights, holders, dtype, None, None, release, device)
+        return Buffer(weights, holders, torch.float32 if weights[0].adjusted else dtype, None, None, release, device)
     for weight in weights:
         weight.register_post_accumulate_grad_hook(Weight.take_autograd_gradient)
     return Buffer(weights, holders, storage.dtype, storage.state, storage.summed, release, device)

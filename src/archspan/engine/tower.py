@@ -10,7 +10,7 @@ import torch
 from archspan.data.sample import IGNORED, Sample
 from archspan.models import Decoder
 from archspan.nn.block import Block, Parts
-from archspan.nn.context import Context, PackedContext, sent
+from archspan.nn.context import Context, PackedContext, positions_in, sent
 from archspan.parallel.buffer import round_up
 from archspan.parallel.group import Group
 from archspan.parallel.mesh import Mesh
@@ -25,6 +25,7 @@ class Share:
     samples: Sequence[Sample]
     rows: int  # with filler; split evenly over the cp ranks, and each of those parts over the tp ranks
     loss_scale: float
+    step_tokens: int
 
 
 class Tower(ABC):
@@ -34,7 +35,7 @@ class Tower(ABC):
     mesh: Mesh
 
     @abstractmethod
-    def blocks(self, tp: Group) -> list[Block]:
+    def blocks(self, tp: Group, ep: Group) -> list[Block]:
         """All of them, in order, declared without memory."""
 
     def spans(self, sample: Sample) -> Sequence[range]:
@@ -52,8 +53,8 @@ class LanguageModel(Tower):
     def __init__(self, decoder: Decoder, mesh: Mesh, parts: Parts) -> None:
         self.decoder, self.mesh, self.parts = decoder, mesh, parts
 
-    def blocks(self, tp: Group) -> list[Block]:
-        return self.decoder.blocks(replace(self.parts, tp=tp))
+    def blocks(self, tp: Group, ep: Group) -> list[Block]:
+        return self.decoder.blocks(replace(self.parts, tp=tp, ep=ep))
 
     def context(self, share: Share, cp: Group, device: torch.device) -> PackedContext:
         lengths = [length for sample in share.samples for length in sample.lengths]
@@ -62,12 +63,15 @@ class LanguageModel(Tower):
         starts = np.cumsum([0, *lengths])
         tokens = np.concatenate([*(sample.tokens for sample in share.samples), np.zeros(filler, np.int64)])
         targets = np.concatenate([*(sample.targets for sample in share.samples), np.full(filler, IGNORED)])
-        positions = np.arange(share.rows) - np.repeat(starts[:-1], lengths)
-        own = np.stack([tokens, positions, targets]).reshape(3, cp.size, -1)[:, cp.index]
+        sizes = np.array([len(sample.tokens) for sample in share.samples], np.int64)
+        samples = np.repeat(np.arange(len(sizes) + 1), [*sizes, filler])
+        own = np.stack([tokens, positions_in(lengths), targets, samples]).reshape(4, cp.size, -1)[:, cp.index]
 
         on_device = sent(own, device)
         context = PackedContext(on_device[0], on_device[1], lengths, sent(starts.astype(np.int32), device), cp)
         context.targets, context.loss_scale, context.counted = on_device[2], share.loss_scale, None
+        weights = np.append(1 / (sizes * share.step_tokens), 0).astype(np.float32)
+        context.samples, context.sample_weights = on_device[3], sent(weights, device)
         ignored = own[2] == IGNORED
         counted = round_up(max(1, len(ignored) - int(ignored.sum())), ROW_MULTIPLE)
         if counted < 0.95 * len(ignored):

@@ -127,6 +127,10 @@ def _plan(model: StoredModel, settings: Settings, ranks: int, hosts: Group | Non
         if hosts is not None:
             checkpoint.verify(hosts, moments=False)
         source: Tensors = checkpoint.tensors("weights")
+        for name in (name for name in source.shapes for part in model.decoder.beyond_peft if part in name):
+            raise InputError(
+                f"export.adapter = true, but PEFT has no place for {name}. Unset it to export the merged model."
+            )
         files["adapter_config.json"] = as_json({
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
@@ -144,6 +148,7 @@ def _plan(model: StoredModel, settings: Settings, ranks: int, hosts: Group | Non
         dtypes = {name: source.read(Box.all_of(name, source.shapes[name]).with_rows(0, 1)).dtype for name in names}
     else:
         dtypes = dict.fromkeys(names, asked or model.decoder.config.dtype or torch.float32)
+        dtypes |= dict.fromkeys(model.random.in_fp32, torch.float32)
     sizes = {name: math.prod(source.shapes[name]) * dtypes[name].itemsize for name in names}
     shards = _shards(sizes, min(settings.export.shard_gib * 2**30, sum(sizes.values()) / ranks))
     if len(shards) > 1:

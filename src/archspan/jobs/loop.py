@@ -86,7 +86,7 @@ class Loop:
     def update(self, totals: Totals) -> None:
         """Queues the update, which does nothing if the gradient is not finite, and only then waits for the passes."""
         self.saver.before_update()
-        self.engine.optimizer.step(self.progress.lr, totals.norm, self.progress.updates + 1)
+        self.engine.update(self.progress.lr, totals.norm, self.progress.updates + 1)
         self.skipped = 0 if totals.finite else self.skipped + 1
         if totals.finite:
             self.progress.updates += 1
@@ -140,6 +140,7 @@ class Loop:
             "tokens_per_s": speed,
             "tflops_per_gpu": speed * self.engine.stages.flops(batch.span) / self.world.size / 1e12,
             "peak_memory_gib": totals.peak_bytes / 2**30,
+            **{name: _number(value) for name, value in totals.figures.items()},
         } | ({} if totals.finite else {"skipped": True})
 
 

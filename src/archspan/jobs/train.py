@@ -103,7 +103,8 @@ def _train_on_rank(settings: Settings, world: World, console: Console, inputs: I
 
 def _with_micro_batch(course: Course, inputs: Inputs, world: World) -> Course:
     """Its default follows the memory of the job's smallest GPU, so only the ranks can fill it in."""
-    own = course.settings.train.micro_batch or default_micro_batch(inputs.placement, course.settings, world.device)
+    job = inputs.model.decoder, inputs.placement, course.settings
+    own = course.settings.train.micro_batch or default_micro_batch(*job, world.device)
     return replace(course, settings=updated(course.settings, {"train.micro_batch": min(world.hosts.share(own))}))
 
 
@@ -167,6 +168,7 @@ def _description(inputs: Inputs, settings: Settings, world: World) -> str:
     start = inputs.checkpoint.folder if inputs.checkpoint else model.origin.path or "random weights"
     sizes = {"dp": inputs.placement.dp} | {key: getattr(settings.layout, key) for key in ("tp", "cp", "pp", "vp")}
     layout = " x ".join(f"{key} {size}" for key, size in sizes.items() if size > 1)
+    layout += f", with the experts over {settings.layout.ep} ranks" if settings.layout.ep > 1 else ""
     return (
         f"Training {model.fields['model_type']} ({count:,} parameters) from {start}, "
         f"in {settings.train.precision} on {world.device.type}{layout and ', '}{layout}."

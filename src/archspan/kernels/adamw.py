@@ -37,7 +37,7 @@ def adamw(
     new_master = master.float() * step.keep
     new_master.addcdiv_(new_mean, (new_square * step.correction).sqrt_().add_(step.eps), value=-step.size)
     if master.dtype == torch.bfloat16:
-        bits = noise.bits(len(master), master.shape[1], master.device)
+        bits = noise.bits(len(master), master.shape[1])
         new_master = round_stochastically(new_master, bits)
         new_mean, new_square = round_stochastically(new_mean, bits >> 16), round_stochastically(new_square, bits >> 16)
     master.copy_(new_master)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from archspan.kernels.adamw import AdamStep
 from archspan.kernels.noise import Noise
-from archspan.kernels.noise_triton import CHANGING, TILE, grid_over, own_tile, rounded_for
+from archspan.kernels.noise_triton import CHANGING, launch, own_tile, rounded_for
 from archspan.kernels.tiles import blocks
 
 
@@ -28,9 +28,9 @@ def sum_of_squares(flat: Tensor) -> Tensor:
 def _adamw(
     master: tl.tensor, grad: tl.tensor, mean: tl.tensor, square: tl.tensor, copy: tl.tensor,
     clip: tl.tensor, keep: float, size: float, correction: float, rate1: float, rate2: float, eps: float,
-    row_key: int, column_key: int, rows: int, columns: int, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    keys: tl.tensor, step: int, rows: int, columns: int, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    at, inside, bits = own_tile(row_key, column_key, rows, columns, ROWS, COLUMNS)
+    at, inside, bits = own_tile(keys, step, rows, columns, ROWS, COLUMNS)
     factor = tl.load(clip)
     clipped = tl.load(grad + at, inside).to(tl.float32) * factor
     new_mean = tl.load(mean + at, inside).to(tl.float32)
@@ -52,8 +52,7 @@ def _adamw(
 def adamw(
     master: Tensor, grad: Tensor, mean: Tensor, square: Tensor, copy: Tensor | None, step: AdamStep, noise: Noise
 ) -> None:
-    _adamw[grid_over(master)](
-        master, grad, mean, square, copy,
+    launch(
+        _adamw, master, noise, master, grad, mean, square, copy,
         step.clip, step.keep, step.size, step.correction, 1 - step.beta1, 1 - step.beta2, step.eps,
-        *noise, *master.shape, **TILE,
     )  # fmt: skip

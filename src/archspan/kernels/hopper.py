@@ -30,7 +30,7 @@ def multiprocessors(device: torch.device) -> int:
 
 def tiled(x: Tensor, rows: int, columns: int, swizzle: int = 128) -> TensorDescriptor:
     """`x` as a matrix that is copied in tiles. What lies outside it reads as zero, and is not written."""
-    layout = _swizzled(swizzle, 8 * x.element_size())
+    layout = swizzled(swizzle, 8 * x.element_size())
     return TensorDescriptor(x, [len(x), x.numel() // len(x)], [x.stride(0), 1], [rows, columns], layout)
 
 
@@ -42,10 +42,10 @@ def aligned(matrix: Tensor) -> Tensor:
 
 def flat(x: Tensor, length: int) -> TensorDescriptor:
     """`x` as a vector that is copied in runs."""
-    return TensorDescriptor(x, [x.numel()], [1], [length], _swizzled(0, 8 * x.element_size(), 1))
+    return TensorDescriptor(x, [x.numel()], [1], [length], swizzled(0, 8 * x.element_size(), 1))
 
 
-_swizzled = cache(gl.NVMMASharedLayout)
+swizzled = cache(gl.NVMMASharedLayout)
 
 
 @gluon.constexpr_function

@@ -31,4 +31,4 @@ def muon_update(
 def _rounded(values: Tensor, dtype: torch.dtype, noise: Noise, shift: int) -> Tensor:
     if dtype != torch.bfloat16:
         return values
-    return round_stochastically(values, noise.bits(len(values), values.shape[1], values.device) >> shift)
+    return round_stochastically(values, noise.bits(len(values), values.shape[1]) >> shift)

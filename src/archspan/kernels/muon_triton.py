@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from archspan.kernels.noise import Noise
-from archspan.kernels.noise_triton import CHANGING, TILE, grid_over, own_tile, rounded_for
+from archspan.kernels.noise_triton import CHANGING, launch, own_tile, rounded_for
 
 
 @triton.jit
@@ -18,9 +18,9 @@ def _lerp(start: tl.tensor, end: tl.tensor, weight: float) -> tl.tensor:
 @triton.jit(do_not_specialize=CHANGING)
 def _muon_direction(
     grad: tl.tensor, mean: tl.tensor, out: tl.tensor, clip: tl.tensor, beta: float, rate: float,
-    row_key: int, column_key: int, rows: int, columns: int, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    keys: tl.tensor, step: int, rows: int, columns: int, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    at, inside, bits = own_tile(row_key, column_key, rows, columns, ROWS, COLUMNS)
+    at, inside, bits = own_tile(keys, step, rows, columns, ROWS, COLUMNS)
     factor = tl.load(clip)
     clipped = tl.load(grad + at, inside).to(tl.float32) * factor
     moved = _lerp(tl.load(mean + at, inside).to(tl.float32), clipped, rate)
@@ -31,16 +31,16 @@ def _muon_direction(
 
 def muon_direction(grad: Tensor, mean: Tensor, clip: Tensor, beta: float, noise: Noise, dtype: torch.dtype) -> Tensor:
     out = torch.empty_like(grad, dtype=dtype)
-    _muon_direction[grid_over(grad)](grad, mean, out, clip, beta, 1 - beta, *noise, *grad.shape, **TILE)
+    launch(_muon_direction, grad, noise, grad, mean, out, clip, beta, 1 - beta)
     return out
 
 
 @triton.jit(do_not_specialize=CHANGING)
 def _muon_update(
     master: tl.tensor, change: tl.tensor, copy: tl.tensor, clip: tl.tensor, keep: float, size: float,
-    row_key: int, column_key: int, rows: int, columns: int, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    keys: tl.tensor, step: int, rows: int, columns: int, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    at, inside, bits = own_tile(row_key, column_key, rows, columns, ROWS, COLUMNS)
+    at, inside, bits = own_tile(keys, step, rows, columns, ROWS, COLUMNS)
     factor, kept = tl.load(clip), tl.load(master + at, inside).to(tl.float32) * keep
     new_master = rounded_for(master, kept - tl.load(change + at, inside).to(tl.float32) * size, bits)
     if factor == factor:
@@ -52,4 +52,4 @@ def _muon_update(
 def muon_update(
     master: Tensor, change: Tensor, copy: Tensor | None, clip: Tensor, keep: float, size: float, noise: Noise
 ) -> None:
-    _muon_update[grid_over(master)](master, change.contiguous(), copy, clip, keep, size, *noise, *master.shape, **TILE)
+    launch(_muon_update, master, noise, master, change.contiguous(), copy, clip, keep, size)

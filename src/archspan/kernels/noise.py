@@ -11,25 +11,30 @@ FIRST, SECOND = 0x7FEB352D, 0x846CA68B - 2**32
 
 
 class Noise(NamedTuple):
-    """The bits of a block of a matrix. Each field is a key plus the block's first row or column."""
+    """The bits of some blocks of one shape, one below another."""
 
-    row: int
-    column: int
+    keys: Tensor  # [blocks, 2] int32, from `block_keys`
+    step: int = 0  # from `step_key`; 0 for the values that weights start with
 
-    @classmethod
-    def of(cls, key: str, first_row: int, first_column: int) -> "Noise":
-        digest = xxhash.xxh3_64_intdigest(key.encode())
-        return cls(_signed((digest >> 32) + first_row), _signed(digest + first_column))
+    def bits(self, rows: int, columns: int) -> Tensor:
+        """[rows, columns] int32, for all the blocks."""
+        row = torch.arange(rows // len(self.keys), dtype=torch.int32, device=self.keys.device) + self.keys[:, :1]
+        column = torch.arange(columns, dtype=torch.int32, device=self.keys.device) + self.keys[:, 1:]
+        return _mix(_mix(row)[:, :, None] ^ (_mix(column)[:, None] ^ self.step)).view(rows, columns)
 
-    def bits(self, rows: int, columns: int, device: torch.device) -> Tensor:
-        """[rows, columns] int32."""
-        row = torch.arange(rows, dtype=torch.int32, device=device) + self.row
-        column = torch.arange(columns, dtype=torch.int32, device=device) + self.column
-        return _mix(_mix(row)[:, None] ^ _mix(column))
-
-    def normal(self, rows: int, columns: int, device: torch.device) -> Tensor:
-        odd = (self.bits(rows, columns, device) >> 7) | 1  # symmetric about zero, and exact in fp32
+    def normal(self, rows: int, columns: int) -> Tensor:
+        odd = (self.bits(rows, columns) >> 7) | 1  # symmetric about zero, and exact in fp32
         return odd.float().mul_(2.0**-24).erfinv_().mul_(2**0.5)
+
+
+def block_keys(key: str, first_row: int, first_column: int) -> tuple[int, int]:
+    """Of a block of the matrix that `key` names."""
+    digest = xxhash.xxh3_64_intdigest(key.encode())
+    return _signed((digest >> 32) + first_row), _signed(digest + first_column)
+
+
+def step_key(step: int) -> int:
+    return _signed(xxhash.xxh32_intdigest(str(step).encode()))
 
 
 def round_stochastically(values: Tensor, bits: Tensor) -> Tensor:

@@ -4,17 +4,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from archspan.kernels.fp8_triton import row_numbers
-from archspan.kernels.noise import FIRST, SECOND
+from archspan.kernels.noise import FIRST, SECOND, Noise
 from archspan.kernels.tiles import blocks
 
 _FIRST, _SECOND = tl.constexpr(FIRST), tl.constexpr(SECOND)
 TILE = {"ROWS": 4, "COLUMNS": 512, "num_warps": 8}
-CHANGING = ["rows", "row_key", "column_key"]  # Triton would compile again for a multiple of 16
+CHANGING = ["rows", "step"]  # Triton would compile again for a multiple of 16
 
 
-def grid_over(matrix: Tensor) -> tuple[int]:
-    return (blocks(len(matrix), TILE["ROWS"]) * blocks(matrix.shape[1], TILE["COLUMNS"]),)
+def launch(function: triton.JITFunction, matrix: Tensor, noise: Noise, *arguments: object) -> None:
+    """Over the tiles of `matrix`, for a kernel whose last parameters are those of `own_tile`."""
+    rows, columns = len(matrix) // len(noise.keys), matrix.shape[1]
+    grid = blocks(rows, TILE["ROWS"]) * blocks(columns, TILE["COLUMNS"]), len(noise.keys)
+    function[grid](*arguments, *noise, rows, columns, **TILE)
 
 
 @triton.jit
@@ -26,14 +28,14 @@ def _mix(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def own_tile(
-    row_key: int, column_key: int, rows: int, columns: int, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+    keys: tl.tensor, step: int, rows: int, columns: int, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """This program's offsets, which of them are inside the matrix, and their random bits."""
-    across = tl.cdiv(columns, COLUMNS)
-    row = row_numbers(tl.program_id(0) // across, ROWS)
+    """This program's offsets, which of them are inside its block of `rows`, and their random bits."""
+    across, block = tl.cdiv(columns, COLUMNS), tl.program_id(1)
+    row = tl.program_id(0) // across * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    bits = _mix(_mix(row.to(tl.int32) + row_key) ^ _mix(column + column_key))
-    return row * columns + column, (row < rows) & (column < columns), bits
+    bits = _mix(_mix(row + tl.load(keys + 2 * block)) ^ (_mix(column + tl.load(keys + 2 * block + 1)) ^ step))
+    return (block.to(tl.int64) * rows + row) * columns + column, (row < rows) & (column < columns), bits
 
 
 @triton.jit

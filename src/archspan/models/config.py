@@ -3,7 +3,6 @@
 The fields stay as the model's authors wrote them, so that an export loads wherever the original did.
 """
 
-import copy
 import difflib
 import json
 from collections.abc import Mapping
@@ -19,6 +18,7 @@ from archspan.models.decoder import NEUTRAL, ROPE_TYPES
 Fields = dict[str, Any]
 
 ROPE_FIELDS = {"rope_parameters", "rope_scaling", "rope_theta"}
+PATTERNS = ("hybrid_override_pattern", "layers_block_type")  # of a hybrid's layers; an older and a newer name
 DTYPE_FIELDS = ("dtype", "torch_dtype")
 
 
@@ -44,6 +44,7 @@ def overridden(fields: Fields, overrides: Mapping[str, Any]) -> Fields:
         )
     merged = fields | overrides
     known = {*_config_class(merged)().to_dict(), *fields, *NEUTRAL, *ROPE_FIELDS, *DTYPE_FIELDS, "head_dim"}
+    known |= {*_config_class(merged).attribute_map, *((*PATTERNS, "num_hidden_layers") if known & {*PATTERNS} else ())}
     _require_known(overrides, known, "model.config", "this model's config")
 
     if ROPE_FIELDS & overrides.keys():
@@ -58,6 +59,11 @@ def overridden(fields: Fields, overrides: Mapping[str, Any]) -> Fields:
             del merged["layer_types"]
         elif isinstance(layers := overrides.get("num_hidden_layers"), int):
             merged["layer_types"] = (kinds + kinds[-1:] * layers)[:layers]
+    for name in (name for name in PATTERNS if name in merged and name not in overrides):
+        if overrides.keys() & PATTERNS:
+            del merged[name]
+        elif isinstance(layers := overrides.get("num_hidden_layers"), int):
+            merged[name] = (merged[name] * layers)[:layers]
     if overrides.get("sliding_window") and set(getattr(_parsed(merged), "layer_types", None) or ()) == {
         "full_attention"
     }:
@@ -79,9 +85,14 @@ def decoder_of(fields: Fields) -> Decoder:
 def _parsed(fields: Fields) -> Any:
     config_class = _config_class(fields)
     try:
-        return config_class.from_dict(copy.deepcopy(fields))
+        return config_class.from_dict(json.loads(json.dumps(fields), object_hook=_special_float))
     except Exception as error:  # transformers' validation has no common base class
         raise InputError(f"model.config: transformers refuses this config: {' '.join(str(error).split())}") from None
+
+
+def _special_float(table: Fields) -> Any:
+    """transformers writes infinity as a table, since JSON has none."""
+    return float(table["__float__"]) if table.keys() == {"__float__"} else table
 
 
 def _config_class(fields: Fields) -> Any:

@@ -1,6 +1,7 @@
-"""The decoder that the dense families share. A family is a subclass that says how it differs."""
+"""The decoder that the families share. A family is a subclass that says how it differs."""
 
-from typing import Any, ClassVar, NoReturn
+import math
+from typing import Any, ClassVar, NamedTuple, NoReturn, cast
 
 import torch
 from transformers import PreTrainedConfig
@@ -12,9 +13,11 @@ from archspan.nn.attention import Attention, Rotary
 from archspan.nn.block import Block, Parts
 from archspan.nn.embedding import Embedding, vocabulary_weight
 from archspan.nn.head import Head
-from archspan.nn.layer import Layer
-from archspan.nn.mlp import MLP
+from archspan.nn.layer import Layer, Mixer
+from archspan.nn.mlp import GATED, MLP, Projections
+from archspan.nn.moe import MoE
 from archspan.nn.norm import RMSNorm
+from archspan.nn.router import Router, Routing
 from archspan.registry import Registry
 
 FAMILIES: Registry[type["Decoder"]] = Registry("model family")  # by the config's `model_type`
@@ -47,27 +50,59 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
     "per_layer_config": ({},),
     "num_experts": (0,),
     "num_local_experts": (0,),
+    "router_jitter_noise": (0,),
+    "hidden_dropout": (0,),
     "quantization_config": (),
 }
 
 
+class Multipliers(NamedTuple):
+    embedding: float = 1.0
+    scores: float = 1.0  # of attention, beyond 1 over the root of the head size
+    branch: float = 1.0
+    logits: float = 1.0
+
+
 class Decoder:
     computes: ClassVar[tuple[str, ...]] = ()  # the fields of NEUTRAL that this family takes at any value
-    embedding_name = "model.embed_tokens"
-    head_name = "lm_head"
+    embedding_name, final_norm_name, head_name = "model.embed_tokens", "model.norm", "lm_head"
+    expert_width: ClassVar[str | None] = None  # the field that has it, if the family has experts
+    beyond_peft: ClassVar[tuple[str, ...]] = ()  # parts of the names of projections that PEFT cannot adapt
 
     def __init__(self, config: PreTrainedConfig) -> None:
         self.config = config
         self.check()
-        heads, hidden = config.num_attention_heads, config.hidden_size
-        head_dim = getattr(config, "head_dim", None) or hidden // heads
-        layers, kv_heads = config.num_hidden_layers, config.num_key_value_heads
-        self.sizes = Sizes(layers, hidden, config.intermediate_size, heads, kv_heads, head_dim, config.vocab_size)
-        if heads % kv_heads:
-            self.refuse("num_key_value_heads", f"it must divide num_attention_heads = {heads}")
-        if head_dim % 2:
+        self.sizes = self.measured()
+        if self.sizes.heads % self.sizes.kv_heads:
+            self.refuse("num_key_value_heads", f"it must divide num_attention_heads = {self.sizes.heads}")
+        if self.sizes.head_dim % 2:
             self.refuse("head_dim", "rotary positions need an even number")
-        self.rotary = self._rotary()
+        self.rotary = self.positions()
+        self.rotary.magnitude *= math.sqrt(self.multipliers().scores)  # it multiplies both queries and keys
+
+    def measured(self) -> Sizes:
+        config, routing = self.config, self.routing()
+        layers, hidden, heads = config.num_hidden_layers, config.hidden_size, config.num_attention_heads
+        head_dim = getattr(config, "head_dim", None) or hidden // heads
+        mlps = {} if routing and routing.layers == layers else {"intermediate_size": config.intermediate_size}
+        experts = (routing.experts, getattr(config, str(self.expert_width))) if routing else (0, 0)
+        return Sizes(layers, hidden, mlps, heads, config.num_key_value_heads, head_dim, config.vocab_size, *experts)
+
+    def routing(self) -> Routing | None:
+        config = self.config
+        if self.expert_width is None:
+            return None
+        return Routing(
+            config.num_local_experts, config.num_experts_per_tok, config.router_aux_loss_coef, config.num_hidden_layers
+        )
+
+    def padding(self) -> int | None:
+        """The token whose embedding gets no gradient from being looked up."""
+        token = self.config.pad_token_id
+        return token if token is None or token >= 0 else token + self.sizes.vocabulary
+
+    def multipliers(self) -> Multipliers:
+        return Multipliers()
 
     @property
     def architecture(self) -> str:
@@ -81,9 +116,23 @@ class Decoder:
     def layer(self, index: int, parts: Parts) -> Block:
         name, sizes, std = f"model.layers.{index}", self.sizes, self.config.initializer_range
         attention = Attention(f"{name}.self_attn", sizes, self.rotary, parts, std, **self.attention_options(index))
-        mlp = MLP(f"{name}.mlp", sizes.hidden, sizes.intermediate, parts, std, getattr(self.config, "mlp_bias", False))
+        mixers = attention, self.feed_forward(name, index, parts)
         norms = self.norm(f"{name}.input_layernorm"), self.norm(f"{name}.post_attention_layernorm")
-        return Layer(sizes.hidden, list(zip(norms, (attention, mlp), strict=True)))
+        return Layer(sizes.hidden, list(zip(norms, mixers, strict=True)), self.multipliers().branch)
+
+    def feed_forward(self, name: str, layer: int, parts: Parts) -> Mixer:
+        config, bias = self.config, getattr(self.config, "mlp_bias", False)
+        return MLP(
+            f"{name}.mlp", config.hidden_size, config.intermediate_size, parts, config.initializer_range, bias=bias
+        )
+
+    def moe(
+        self, router: str, experts: str, parts: Parts, names: Projections = GATED, shared: MLP | None = None
+    ) -> MoE:
+        """From the router's and the experts' names. An expert's number stands for `{}`, unless they are stacked."""
+        sizes, std = self.sizes, self.config.initializer_range
+        own = MLP(experts, sizes.hidden, sizes.expert_width, parts, std, names=names, experts=sizes.experts)
+        return MoE(Router(router, sizes.hidden, cast(Routing, self.routing()), parts, std), own, parts, shared)
 
     def norm(self, name: str) -> RMSNorm:
         return RMSNorm(name, self.sizes.hidden, self.config.rms_norm_eps)
@@ -93,11 +142,11 @@ class Decoder:
         shape = self.sizes.vocabulary, self.sizes.hidden, parts, self.config.initializer_range
         table = vocabulary_weight(self.embedding_name, *shape)
         head = table if self.config.tie_word_embeddings else vocabulary_weight(self.head_name, *shape)
-        padding = self.config.pad_token_id
+        multipliers = self.multipliers()
         blocks = [
-            Embedding(table, parts, padding if padding is None or padding >= 0 else padding + self.sizes.vocabulary),
+            Embedding(table, parts, self.padding(), multipliers.embedding),
             *(self.layer(index, parts) for index in range(self.sizes.layers)),
-            Head(self.norm("model.norm"), head, parts),
+            Head(self.norm(self.final_norm_name), head, parts, multipliers.logits),
         ]
         if parts.lora:
             for weight in (weight for block in blocks for weight in block.weights()):
@@ -109,23 +158,23 @@ class Decoder:
         for field, neutral in NEUTRAL.items():
             if field not in self.computes and fields.get(field) not in (None, *neutral):
                 self.refuse(field, f"set it to {neutral[0]!r}" if neutral else "set it to null")
-        for field in (*SIZES, *(field for field in OPTIONAL_SIZES if fields.get(field) is not None)):
-            if not isinstance(fields[field], int) or fields[field] < 1:
-                self.refuse(field, "it must be a positive integer")
+        self.require_positive(*SIZES, *(field for field in OPTIONAL_SIZES if fields.get(field) is not None))
+        if routing := self.routing():
+            self.require_positive(str(self.expert_width), "num_experts_per_tok")
+            if routing.chosen > routing.experts:
+                self.refuse("num_experts_per_tok", f"there are {routing.experts} experts")
+        if set(fields.get("layer_types") or ()) - {"full_attention", "sliding_attention"}:
+            self.refuse("layer_types", "a layer has full_attention or sliding_attention")
         if not all(name.endswith("ForCausalLM") for name in config.architectures or ()):
             self.refuse("architectures", "only causal language models are trained")
-        if set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
-            self.refuse("layer_types", "a layer has full_attention or sliding_attention")
-        if config.rope_parameters["rope_type"] not in ROPE_TYPES:
-            self.refuse("rope_parameters", f"the rope_type in it, or in rope_scaling, must be one of {[*ROPE_TYPES]}")
-        if config.rope_parameters.get("partial_rotary_factor") not in (None, 1):
-            self.refuse("rope_parameters", "its partial_rotary_factor must be 1")
-        for name, value in config.rope_parameters.items():
-            if name in ("rope_theta", "factor") and not (isinstance(value, int | float) and value > 0):
-                self.refuse("rope_parameters", f"its {name} must be a positive number")
+
+    def require_positive(self, *fields: str) -> None:
+        for field in fields:
+            if not isinstance(value := getattr(self.config, field), int) or value < 1:
+                self.refuse(field, "it must be a positive integer")
 
     def refuse(self, field: str, cure: str) -> NoReturn:
-        value = self.config.to_dict().get(field)
+        value = getattr(self.config, field, None)
         raise InputError(f"model.config.{field} = {value!r} is not computed for {self.config.model_type}: {cure}.")
 
     def window(self, layer: int) -> int | None:
@@ -134,8 +183,16 @@ class Decoder:
             return None
         return self.config.sliding_window or self.refuse("layer_types", "set use_sliding_window and sliding_window too")
 
-    def _rotary(self) -> Rotary:
-        rope, head_dim = self.config.rope_parameters, self.sizes.head_dim
+    def positions(self) -> Rotary:
+        config = self.config
+        if config.rope_parameters["rope_type"] not in ROPE_TYPES:
+            self.refuse("rope_parameters", f"the rope_type in it, or in rope_scaling, must be one of {[*ROPE_TYPES]}")
+        if config.rope_parameters.get("partial_rotary_factor") not in (None, 1):
+            self.refuse("rope_parameters", "its partial_rotary_factor must be 1")
+        for name, value in config.rope_parameters.items():
+            if name in ("rope_theta", "factor") and not (isinstance(value, int | float) and value > 0):
+                self.refuse("rope_parameters", f"its {name} must be a positive number")
+        rope, head_dim = config.rope_parameters, self.sizes.head_dim
         if rope["rope_type"] == "default":
             return Rotary(1 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2).float() / head_dim))
-        return Rotary(*ROPE_INIT_FUNCTIONS[rope["rope_type"]](self.config))
+        return Rotary(*ROPE_INIT_FUNCTIONS[rope["rope_type"]](config))

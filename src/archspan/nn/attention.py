@@ -8,7 +8,7 @@ from torch import Tensor
 
 from archspan.config.rules import Sizes
 from archspan.kernels.rope import rope, rope_backward, split_heads
-from archspan.nn.block import Parts
+from archspan.nn.block import Kept, Parts
 from archspan.nn.context import Context
 from archspan.nn.layer import Mixer
 from archspan.nn.linear import Linear
@@ -50,11 +50,12 @@ class Attention(Mixer):
         outputs = {f"{name}.q_proj": q, f"{name}.k_proj": kv, f"{name}.v_proj": kv}
         self.first = Linear(outputs, sizes.hidden, "column", parts, std, qkv_bias)
         self.last = Linear({f"{name}.o_proj": sizes.hidden}, q, "row", parts, std, out_bias)
+        self.fp8_input = self.fp8_gradient = parts.matmul.fp8
         self.q_gain = None if qk_norm_eps is None else gain(f"{name}.q_norm", sizes.head_dim)
         self.k_gain = None if qk_norm_eps is None else gain(f"{name}.k_norm", sizes.head_dim)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        qkv, fp8 = self.first(x, context), self.first.takes_fp8
+        qkv, fp8 = self.first(x, context), self.fp8_input
         if self.tp.size > self.sizes.kv_heads:
             qkv, fp8 = self._with_whole_head(qkv), False
         how = self.q_gain, self.k_gain, *self.rotary.angles(context), self.sizes.heads // self.tp.size, self.eps
@@ -65,6 +66,12 @@ class Attention(Mixer):
     def flops(self, span: float) -> float:
         unseen = max(0, span - (self.window or span)) ** 2 / span
         return 6 * self.sizes.heads * self.sizes.head_dim * (span - unseen)
+
+    def kept(self, size: int, operand: int) -> Kept:
+        q, qkv = (
+            count * self.sizes.head_dim for count in (self.sizes.heads, self.sizes.heads + 2 * self.sizes.kv_heads)
+        )
+        return Kept(size * (qkv + q) + (operand != size) * q, size * qkv)
 
     def _with_whole_head(self, qkv: Tensor) -> Tensor:
         """With more ranks than KV heads, each projects a part of a head, and takes the rest from its neighbours."""

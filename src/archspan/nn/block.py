@@ -31,10 +31,19 @@ class Parts:
     """The choices that are the job's rather than the model's."""
 
     tp: Group = field(default_factory=Group)
+    ep: Group = field(default_factory=Group)
     matmul: Matmul = field(default_factory=Matmul)
     head_matmul: Matmul = field(default_factory=Matmul)
     lora: LoraSettings | None = None
     objective: Objective | None = None
+    balance_loss: float | None = 0.0  # its weight; None stands for the model's own
+
+
+class Kept(NamedTuple):
+    """The bytes that a token leaves for the backward pass, over all tp ranks."""
+
+    needed: float
+    recomputable: float
 
 
 class Block(nn.Module, ABC):
@@ -50,7 +59,16 @@ class Block(nn.Module, ABC):
 
     def flops(self, span: float) -> float:
         """For a token's forward and backward passes over all tp ranks, in documents of `span` tokens."""
-        return sum(part.flops(span) for part in self.modules() if part is not self and hasattr(part, "flops"))  # type: ignore[operator]
+        return flops_within(self, span)
 
     def weights(self) -> Iterator[Weight]:
         return (weight for weight in self.parameters() if isinstance(weight, Weight))
+
+
+def flops_within(module: nn.Module, span: float) -> float:
+    """Each of its parts, at any depth, counts what it computes itself."""
+    return sum(part.flops(span) for part in module.modules() if part is not module and hasattr(part, "flops"))  # type: ignore[operator]
+
+
+def times(x: Tensor, multiplier: float) -> Tensor:
+    return x if multiplier == 1 else x * multiplier

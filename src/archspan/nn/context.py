@@ -4,6 +4,7 @@ import inspect
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from archspan.kernels.attention import HEAD_SIZES, Reach, attention, attention_backward, reach
 from archspan.kernels.dispatch import is_hopper
 from archspan.nn.recompute import Recomputation
+from archspan.nn.recurrence import Past, Recurrence
 from archspan.parallel.collectives import heads_to_rows, rows_to_heads
 from archspan.parallel.group import Group
 
@@ -33,6 +35,7 @@ class Context(ABC):
     def __init__(self, tokens: Tensor, positions: Tensor) -> None:
         self.tokens, self.positions = tokens, positions
         self.angles: dict[object, tuple[Tensor, Tensor]] = {}  # shared by the layers that have the same RoPE
+        self.routed: dict[object, Tensor] = {}  # by router: its experts' rows, and then its part of the balancing loss
         self.recomputation = Recomputation()
         self.recomputable = self.recomputation.offer
 
@@ -43,6 +46,10 @@ class Context(ABC):
         `coarse` says that the gradients are about to be cast to FP8, so that their sums need less care.
         """
 
+    @abstractmethod
+    def recur(self, xbc: Tensor, dt: Tensor, recurrence: Recurrence, layer: object) -> Tensor:
+        """Mamba-2's convolution and scan, which start afresh with each document."""
+
 
 class PackedContext(Context):
     """Documents back to back, each attending within itself. Under context parallelism a rank has a part of the rows."""
@@ -50,6 +57,8 @@ class PackedContext(Context):
     targets: Tensor  # [T], negative where a row counts nowhere
     counted: Tensor | None  # the rows that have targets, and a few that have none; given where that saves work
     loss_scale: float  # 1 over the targets of the whole step
+    samples: Tensor  # [T] each row's sample; the filler comes after the last
+    sample_weights: Tensor  # 1 over each one's length and over the tokens of the whole step; 0 for the filler
 
     def __init__(self, tokens: Tensor, positions: Tensor, lengths: Sequence[int], starts: Tensor, cp: Group) -> None:
         """`lengths` and their int32 cumulative sum `starts` cover the rows of all the cp ranks."""
@@ -68,6 +77,20 @@ class PackedContext(Context):
             coarse &= (window or self.longest) <= LONGEST_COARSE_SUM
             return heads_to_rows(_Attend.apply(q, k, v, self._reach(window, k.shape[1]), coarse), self.cp)
         return heads_to_rows(self._attend_by_library(q, k, v, window), self.cp)
+
+    def recur(self, xbc: Tensor, dt: Tensor, recurrence: Recurrence, layer: object) -> Tensor:
+        parts = self.cp.size
+        if parts == 1:
+            return recurrence.over(xbc, dt, self.positions)
+        channels = recurrence.channels(parts)
+        both = rows_to_heads(torch.cat([xbc[:, channels], dt.unflatten(1, (parts, -1))], 2), self.cp)[:, 0]
+        xbc, dt = both.split([channels.shape[1], dt.shape[1] // parts], 1)
+        y = recurrence.part(self.cp.index, parts).over(xbc, dt, self._all_positions)
+        return heads_to_rows(y[:, None], self.cp).flatten(1)
+
+    @cached_property
+    def _all_positions(self) -> Tensor:
+        return sent(positions_in(self.lengths), self.tokens.device)
 
     def _reach(self, window: int | None, kv_heads: int) -> Reach:
         if (window, kv_heads) not in self._reaches:
@@ -94,6 +117,7 @@ class CachedContext(Context):
     def __init__(self) -> None:
         self.length = 0
         self._cache: dict[object, Tensor] = {}
+        self._pasts: dict[object, Past] = {}
 
     def advance(self, tokens: Tensor) -> None:
         """Makes `tokens` the rows of the next pass."""
@@ -110,6 +134,15 @@ class CachedContext(Context):
         keys[0, -len(q) :], values[0, -len(q) :] = k, v
         first = max(0, self.length - len(q) + 1 - window) if window else 0
         return _causal(q[None], keys[:, first:], values[:, first:], window=window, backends=_CHANGING_SHAPES)[0]
+
+    def recur(self, xbc: Tensor, dt: Tensor, recurrence: Recurrence, layer: object) -> Tensor:
+        y, self._pasts[layer] = recurrence.after(self._pasts.get(layer), xbc, dt, self.positions)
+        return y
+
+
+def positions_in(lengths: Sequence[int]) -> np.ndarray:
+    """Each row's place in its document."""
+    return np.arange(sum(lengths)) - np.repeat(np.cumsum(lengths) - lengths, lengths)
 
 
 def sent(array: np.ndarray, device: torch.device) -> Tensor:

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from archspan.nn.block import Block, Parts, Rows
+from archspan.nn.block import Block, Parts, Rows, times
 from archspan.nn.context import Context
 from archspan.parallel.boxes import Box
 from archspan.parallel.buffer import round_up
 from archspan.parallel.collectives import scatter_rows
-from archspan.parallel.weight import Weight
+from archspan.parallel.weight import Weight, normal
 
 
 def vocabulary_weight(name: str, vocabulary: int, width: int, parts: Parts, std: float) -> Weight:
@@ -19,7 +19,7 @@ def vocabulary_weight(name: str, vocabulary: int, width: int, parts: Parts, std:
     own = Box.all_of(f"{name}.weight", (vocabulary, width)).with_rows(
         rows * parts.tp.index, rows * (parts.tp.index + 1)
     )
-    return Weight([own], sliced=True, std=std, rows=rows)
+    return Weight([own], normal(std), sliced=True, rows=rows)
 
 
 def own_words(weight: Weight, tokens: Tensor) -> tuple[Tensor, Tensor]:
@@ -32,14 +32,15 @@ def own_words(weight: Weight, tokens: Tensor) -> tuple[Tensor, Tensor]:
 class Embedding(Block):
     reads = ()
 
-    def __init__(self, weight: Weight, parts: Parts, padding: int | None) -> None:
+    def __init__(self, weight: Weight, parts: Parts, padding: int | None, multiplier: float = 1.0) -> None:
         """As in transformers, looking up the `padding` token gives its row no gradient."""
         super().__init__()
-        self.weight, self.tp, self.padding = weight, parts.tp, padding
+        self.weight, self.tp, self.padding, self.multiplier = weight, parts.tp, padding, multiplier
         self.writes = {"hidden": weight.local_shape[1]}
 
     def forward(self, rows: Rows, context: Context) -> Rows:
-        return {"hidden": scatter_rows(_LookUp.apply(self.weight, context.tokens, self.padding), self.tp)}
+        hidden = scatter_rows(_LookUp.apply(self.weight, context.tokens, self.padding), self.tp)
+        return {"hidden": times(hidden, self.multiplier)}
 
 
 class _LookUp(torch.autograd.Function):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from archspan.kernels.loss import log_normalizer, logit_gradient
-from archspan.nn.block import Block, Parts, Rows, Scores
+from archspan.nn.block import Block, Parts, Rows, Scores, times
 from archspan.nn.context import Context, PackedContext
 from archspan.nn.embedding import own_words
 from archspan.nn.norm import RMSNorm
@@ -22,14 +22,14 @@ CHUNK_LOGITS = {"cuda": 1_250_000_000, "cpu": 2**25}
 
 
 class Head(Block):
-    def __init__(self, norm: RMSNorm, weight: Weight, parts: Parts) -> None:
+    def __init__(self, norm: RMSNorm, weight: Weight, parts: Parts, multiplier: float = 1.0) -> None:
         super().__init__()
-        self.norm, self.weight, self.writes = norm, weight, {"loss": 1}
+        self.norm, self.weight, self.multiplier, self.writes = norm, weight, multiplier, {"loss": 1}
         self.tp, self.matmul, self.objective = parts.tp, parts.head_matmul, parts.objective
 
     def forward(self, rows: Rows, context: PackedContext) -> Rows:  # type: ignore[override]
         """These rows' part of the step's loss. Only the first tp rank reports it, so that a sum over ranks is right."""
-        hidden, targets = gather_rows(self.norm(rows["hidden"], None, context)[0], self.tp), context.targets
+        hidden, targets = gather_rows(self._normed(rows["hidden"], context), self.tp), context.targets
         if context.counted is not None:
             hidden, targets = hidden.index_select(0, context.counted), targets[context.counted]
         learns = torch.is_grad_enabled()
@@ -37,7 +37,10 @@ class Head(Block):
 
     def logits(self, hidden: Tensor, context: Context) -> Tensor:
         """All logits of a few rows, on one rank."""
-        return (self.norm(hidden, None, context)[0] @ self.weight.t())[:, : len(self.weight.boxes[0].rows)]
+        return (self._normed(hidden, context) @ self.weight.t())[:, : len(self.weight.boxes[0].rows)]
+
+    def _normed(self, hidden: Tensor, context: Context) -> Tensor:
+        return times(self.norm(hidden, None, context)[0], self.multiplier)
 
     def flops(self, span: float) -> float:
         vocabulary, width = self.weight.boxes[0].whole

@@ -5,36 +5,48 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from archspan.nn.block import Block, Rows
+from archspan.nn.block import Block, Kept, Rows, times
 from archspan.nn.context import Context
-from archspan.nn.linear import Linear
 from archspan.nn.norm import RMSNorm
 
 
 class Mixer(nn.Module, ABC):
-    """A residual branch, such as attention or an MLP. Its first and last layers say whether the ends may be in FP8."""
+    """A residual branch, such as attention or an MLP."""
 
-    first: Linear
-    last: Linear
+    fp8_input = False  # whether it uses its input in FP8 alone, so that the norm before it can cast that
+    fp8_gradient = False  # likewise for its output's gradient
 
     @abstractmethod
     def forward(self, x: Tensor, context: Context) -> Tensor:
         """From normalized rows to what is added to the residual stream."""
 
+    @abstractmethod
+    def kept(self, size: int, operand: int) -> Kept:
+        """Without its input. A value takes `size` bytes, and `operand` where a matmul takes it."""
+
 
 class Layer(Block):
-    """`hidden += mixer(norm(hidden))` for each pair in turn."""
+    """`hidden += multiplier * mixer(norm(hidden))` for each pair in turn."""
 
     recomputes = True
 
-    def __init__(self, width: int, pairs: Sequence[tuple[RMSNorm, Mixer]]) -> None:
+    def __init__(self, width: int, pairs: Sequence[tuple[RMSNorm, Mixer]], multiplier: float = 1.0) -> None:
         super().__init__()
-        self.writes, self.pairs = {"hidden": width}, pairs
+        self.writes, self.pairs, self.multiplier = {"hidden": width}, pairs, multiplier
         self.parts = nn.ModuleList(part for pair in pairs for part in pair)
 
     def forward(self, rows: Rows, context: Context) -> Rows:
         hidden, branch, fp8_branch = rows["hidden"], None, False
         for norm, mixer in self.pairs:
-            normed, hidden = norm(hidden, branch, context, mixer.first.takes_fp8, fp8_branch)
-            branch, fp8_branch = mixer(normed, context), mixer.last.takes_fp8
+            normed, hidden = norm(hidden, branch, context, mixer.fp8_input, fp8_branch)
+            branch, fp8_branch = (
+                times(mixer(normed, context), self.multiplier),
+                mixer.fp8_gradient and self.multiplier == 1,
+            )
         return {"hidden": hidden + branch}  # type: ignore[operator]
+
+    def kept(self, size: int, operand: int, tp: int) -> Kept:
+        """Each of the `tp` ranks keeps all the rows that it gathers."""
+        width = self.writes["hidden"]
+        needed, recomputable = map(sum, zip(*(mixer.kept(size, operand) for _, mixer in self.pairs), strict=True))
+        return Kept(needed + len(self.pairs) * size * width, recomputable + len(self.pairs) * operand * width * tp)

@@ -1,97 +1,104 @@
-"""The one linear layer. It knows its role under tensor parallelism, and takes its matmul and its adapter as parts."""
+"""The one linear layer. It knows its role in the layout, and takes its matmul and its adapter as parts."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from archspan.kernels.fp8 import Fp8
+from archspan.kernels.grouped import Segments
+from archspan.nn.adapter import Adapter
 from archspan.nn.block import Parts
 from archspan.nn.context import Context
-from archspan.nn.matmul import Matmul
+from archspan.nn.matmul import GroupedMatmul, Matmul
 from archspan.parallel.boxes import Box
+from archspan.parallel.buffer import round_up
 from archspan.parallel.collectives import gather_rows, gathered, scatter_rows
-from archspan.parallel.weight import Weight
+from archspan.parallel.weight import Weight, normal
 
-Role = Literal["column", "row"]
+Role = Literal["column", "row", "expert"]
+Outputs = Mapping[str, int | Sequence[int]]  # each projection's width, or the widths of parts that tp splits apart
 
 
 class Linear(nn.Module):
     """Several Hugging Face projections of one input, fused.
 
-    A `column` layer gathers the ranks' rows and computes a part of each output. A `row` layer takes a part of the
-    input's columns, and scatters the sum over the ranks' rows again.
+    A `column` layer gathers the tp ranks' rows and computes a part of each output. A `row` layer takes a part of the
+    input's columns, and scatters the sum over the ranks' rows again. An `expert` layer has the whole matrices of this
+    rank's share of `experts`. Their number stands for `{}` in a name; a name without that is one stacked tensor.
     """
 
     def __init__(
-        self, outputs: Mapping[str, int], inputs: int, role: Role, parts: Parts, std: float, bias: bool = False
+        self, outputs: Outputs, inputs: int, role: Role, parts: Parts, std: float, bias: bool = False, experts: int = 0
     ) -> None:
         super().__init__()
         self.role, self.tp, self.matmul = role, parts.tp, parts.matmul
-        boxes = [self._own(Box.all_of(f"{name}.weight", (width, inputs))) for name, width in outputs.items()]
-        self.weight = Weight(boxes, sliced=True, std=std)
-        self.weight.projection, self.weight.fp8 = True, self.matmul.fp8
+        self.count = experts // parts.ep.size if role == "expert" else 1  # of matrices
+        if role == "expert":
+            own = range(self.count * parts.ep.index, self.count * (parts.ep.index + 1))
+            boxes = [box for expert in own for box in _expert_boxes(outputs, inputs, expert, experts)]
+        else:
+            boxes = [self._own(box) for box in _boxes(outputs, "weight", (inputs,))]
+        self.width = sum(len(box.rows) for box in boxes) // self.count
+        rows = round_up(self.width, 16 if self.matmul.fp8 else 1) * self.count
+        self.weight = Weight(boxes, normal(std), sliced=True, rows=rows)
+        self.weight.projection, self.weight.fp8, self.weight.expert = True, self.matmul.fp8, role == "expert"
         self.bias = None
         if bias:
-            biases = [Box.all_of(f"{name}.bias", (width,)) for name, width in outputs.items()]
-            sliced = role == "column"
+            sliced, biases = role == "column", _boxes(outputs, "bias", ())
             self.bias = Weight([self._own(box) if sliced else box for box in biases], sliced=sliced)
         self.adapter = None
-        if lora := parts.lora:
-            chosen = [lora.targets is None or name.rpartition(".")[2] in lora.targets for name in outputs]
-            if any(chosen):
-                self.adapter = Adapter(boxes, chosen, lora.rank, lora.scale, role)
+        if parts.lora and any(parts.lora.adapts(name) for name in outputs):
+            self.adapter = Adapter(self.weight, self.count, parts.lora, role)
 
-    @property
-    def takes_fp8(self) -> bool:
-        """Whether its input and its output's gradient are used in FP8 alone, so that their producers can cast them."""
-        return self.matmul.fp8
-
-    def forward(self, x: Tensor, context: Context) -> Tensor:
+    def forward(self, x: Tensor, context: Context, segments: Segments | None = None) -> Tensor:
+        """An `expert` layer takes rows that are sorted into `segments`."""
         if self.role == "column" and self.tp.size > 1:
             own = Fp8(x.bits, x.scale) if isinstance(x, Fp8) else x.detach()
             x = gather_rows(x, self.tp)
             context.recomputable([x], lambda: [gathered(own, self.tp)])
-        y = _Project.apply(x, self.weight, self.matmul, *(self.adapter.matrices() if self.adapter else (None, None)))
+        matmul = self.matmul if segments is None else GroupedMatmul(self.matmul, segments)
+        y = _Project.apply(x, self.weight, matmul, *(self.adapter.matrices() if self.adapter else (None, None)))
+        y = y if y.shape[1] == self.width else y[:, : self.width]
         if self.role == "row":
             y = scatter_rows(y, self.tp)
         return y if self.bias is None else y + self.bias
 
     def flops(self, span: float) -> float:
-        rows, columns = self.weight.local_shape
-        return (6 if self.weight.requires_grad else 4) * rows * columns * self.tp.size
+        """Of one expert, if it has several."""
+        ranks = 1 if self.role == "expert" else self.tp.size
+        return (6 if self.weight.requires_grad else 4) * self.width * self.weight.local_shape[1] * ranks
 
     def _own(self, box: Box) -> Box:
         return (box.row_part if self.role == "column" else box.column_part)(self.tp.index, self.tp.size)
 
 
-class Adapter(nn.Module):
-    """LoRA on the chosen ones of a fused layer's projections, under PEFT's names. Each has its own A and B."""
+def sections(name: str, widths: Sequence[int], rest: tuple[int, ...] = ()) -> Iterator[Box]:
+    """A tensor whose first dimension is these widths, one after the other."""
+    whole, start = Box.all_of(name, (sum(widths), *rest)), 0
+    for width in widths:
+        yield whole.with_rows(start, start := start + width)
 
-    def __init__(self, boxes: Sequence[Box], chosen: Sequence[bool], rank: int, scale: float, role: Role) -> None:
-        super().__init__()
-        self.scale = scale
-        self.shapes = [(len(box.rows), rank * adapted) for box, adapted in zip(boxes, chosen, strict=True)]
-        adapted = [(box.name.removesuffix(".weight"), box) for box, keep in zip(boxes, chosen, strict=True) if keep]
-        down = [Box(f"{name}.lora_A.weight", (rank, box.whole[1]), range(rank), box.columns) for name, box in adapted]
-        up = [Box(f"{name}.lora_B.weight", (box.whole[0], rank), box.rows, range(rank)) for name, box in adapted]
-        self.down = Weight(down, sliced=role == "row", std=(3 * boxes[0].whole[1]) ** -0.5)  # the spread of PEFT's
-        self.up = Weight(up, sliced=role == "column")
-        self.down.projection = self.up.projection = True
 
-    def matrices(self) -> tuple[Tensor, Tensor]:
-        """Every A [R, inputs] and every B [outputs, R], such that the fused weight changes by their product."""
-        own = iter(self.up.split([rows for rows, rank in self.shapes if rank]))
-        up = torch.block_diag(*(next(own) if rank else self.up.new_empty(rows, 0) for rows, rank in self.shapes))
-        return self.down, up * self.scale
+def _boxes(outputs: Outputs, kind: str, rest: tuple[int, ...]) -> Iterator[Box]:
+    for name, widths in outputs.items():
+        yield from sections(f"{name}.{kind}", [widths] if isinstance(widths, int) else widths, rest)
+
+
+def _expert_boxes(outputs: Outputs, inputs: int, expert: int, experts: int) -> Iterator[Box]:
+    for box in _boxes(outputs, "weight", (inputs,)):
+        if "{}" in box.name:
+            yield Box.all_of(box.name.format(expert), box.whole)
+        else:
+            yield Box.all_of(box.name, (experts, *box.whole)).row_part(expert, experts)
 
 
 class _Project(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Weight, matmul: Matmul, down: Tensor | None, up: Tensor | None) -> Tensor:
         x = matmul.operand(x)
-        low = None if down is None else matmul.thin(x, down.t())
+        low = None if down is None else matmul.thin(x, down.mT)
         y = matmul.forward(x, weight, None if low is None or up is None else (low, up))
         ctx.weight, ctx.matmul, ctx.adapter = weight, matmul, (down, up, low)
         if weight.requires_grad or low is not None:
@@ -104,8 +111,8 @@ class _Project(torch.autograd.Function):
         x, grad = Fp8(*saved) if len(saved) == 2 else next(iter(saved), None), matmul.operand(grad)
         if weight.requires_grad:
             matmul.add_weight_gradient(grad, x, weight)
-        low_rank = None if low is None else (matmul.thin(grad, up), down.t())
+        low_rank = None if low is None else (matmul.thin(grad, up), down.mT)
         grad_x = matmul.input_gradient(grad, weight, low_rank) if ctx.needs_input_grad[0] else None
         if low_rank is None:
             return grad_x, None, None, None, None
-        return grad_x, None, None, matmul.thin_transposed(x, low_rank[0]).t(), matmul.thin_transposed(grad, low)
+        return grad_x, None, None, matmul.thin_transposed(x, low_rank[0]).mT, matmul.thin_transposed(grad, low)

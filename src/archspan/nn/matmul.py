@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from archspan.kernels.fp8 import Fp8, cast_rows, cast_weight, weight_scale
+from archspan.kernels.grouped import Segments, grouped_matmul, grouped_outer
 from archspan.kernels.matmul import (
     LowRank,
     fast_matmul,
@@ -28,6 +29,10 @@ class Matmul:
     def operand(self, x: Tensor) -> Tensor:
         """An input or a gradient in the form that the products take."""
         return x
+
+    def stored(self, weight: Weight, transposed: bool) -> tuple[Tensor, Tensor | None]:
+        """A weight likewise, and its scale if it has one."""
+        return weight.data.t() if transposed else weight.data, None
 
     def forward(self, x: Tensor, weight: Weight, low_rank: LowRank | None = None) -> Tensor:
         """`low_rank` is an adapter's part of the result."""
@@ -65,11 +70,11 @@ class Fp8Matmul(Matmul):
         return x if isinstance(x, Fp8) else cast_rows(x)
 
     def forward(self, x: Fp8, weight: Weight, low_rank: LowRank | None = None) -> Tensor:  # type: ignore[override]
-        bits, scales = self._cast(weight, transposed=False)
+        bits, scales = self.stored(weight, transposed=False)
         return fast_matmul(x.bits, bits, x.scale, scales, low_rank)
 
     def input_gradient(self, grad: Fp8, weight: Weight, low_rank: LowRank | None = None) -> Tensor:  # type: ignore[override]
-        bits, scales = self._cast(weight, transposed=True)
+        bits, scales = self.stored(weight, transposed=True)
         if sums_fast(grad):
             return fast_matmul(grad.bits, bits, grad.scale, scales, low_rank)
         return with_low_rank(scaled_matmul(grad.bits, bits, grad.scale, scales), low_rank)
@@ -84,7 +89,7 @@ class Fp8Matmul(Matmul):
     def thin_transposed(self, x: Fp8, other: Tensor) -> Tensor:  # type: ignore[override]
         return thin_matmul(x.bits.t(), (other * x.scale).to(other.dtype)).to(other.dtype)
 
-    def _cast(self, weight: Weight, transposed: bool) -> tuple[Tensor, Tensor]:
+    def stored(self, weight: Weight, transposed: bool) -> tuple[Tensor, Tensor]:
         """The weight's bits, and its scale repeated for each of their rows."""
         kept = weight.derived = weight.derived or self._keep(weight)
         bits = kept.transposed if transposed else kept.upright
@@ -104,6 +109,45 @@ class Fp8Matmul(Matmul):
             if self.copies:
                 upright, transposed = cast_weight(weight.data, scale, True, self.copies == 2)
         return _Kept(upright, transposed, scale, scale.expand(1, max(weight.shape)).contiguous())
+
+
+@dataclass(frozen=True)
+class GroupedMatmul(Matmul):
+    """Another's precision, for rows that are sorted by expert. A weight has the experts' matrices one below another."""
+
+    inner: Matmul
+    segments: Segments
+
+    def operand(self, x: Tensor) -> Tensor:
+        return self.inner.operand(x)
+
+    def forward(self, x: Tensor, weight: Weight, low_rank: LowRank | None = None) -> Tensor:
+        return self._product(x, weight, False, low_rank)
+
+    def input_gradient(self, grad: Tensor, weight: Weight, low_rank: LowRank | None = None) -> Tensor:
+        return self._product(grad, weight, True, low_rank)
+
+    def add_weight_gradient(self, grad: Tensor, x: Tensor, weight: Weight) -> None:
+        total, written = weight.gradient()
+        grouped_outer(total.view(self._count, -1, total.shape[1]), grad, x, self.segments, written)
+
+    def thin(self, x: Tensor, other: Tensor) -> Tensor:
+        return grouped_matmul(x, other.mT, None, self.segments)
+
+    def thin_transposed(self, x: Tensor, other: Tensor) -> Tensor:
+        total = other.new_empty(self._count, x.shape[1], other.shape[1])
+        grouped_outer(total, x, other, self.segments, False)
+        return total
+
+    @property
+    def _count(self) -> int:
+        return len(self.segments.bounds) - 1
+
+    def _product(self, x: Tensor, weight: Weight, transposed: bool, low_rank: LowRank | None) -> Tensor:
+        matrix, scale = self.inner.stored(weight, transposed)
+        stack = matrix.unflatten(int(transposed), (self._count, -1)).transpose(0, int(transposed))
+        product = grouped_matmul(x, stack, None if scale is None else scale[0, 0], self.segments)
+        return product if low_rank is None else product.add_(grouped_matmul(*low_rank, None, self.segments))
 
 
 class _Kept(NamedTuple):

@@ -1,37 +1,66 @@
-"""The gated MLP."""
+"""An MLP, or a rank's experts: SwiGLU with a gate, and a squared ReLU without one."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from archspan.kernels.swiglu import swiglu, swiglu_backward
-from archspan.nn.block import Parts
+from archspan.kernels.activation import activate, activate_backward
+from archspan.kernels.grouped import Segments
+from archspan.nn.block import Kept, Parts
 from archspan.nn.context import Context
 from archspan.nn.layer import Mixer
 from archspan.nn.linear import Linear
 
 
+class Projections(NamedTuple):
+    """What a family calls an MLP's matrices. Gate and up projection may share one."""
+
+    first: tuple[str, ...] = ("gate_proj", "up_proj")
+    last: str = "down_proj"
+    gated: bool = True
+
+
+GATED, UNGATED = Projections(), Projections(("up_proj",), gated=False)
+
+
 class MLP(Mixer):
-    def __init__(self, name: str, hidden: int, inner: int, parts: Parts, std: float, bias: bool = False) -> None:
+    def __init__(
+        self, name: str, hidden: int, inner: int, parts: Parts, std: float,
+        *, names: Projections = GATED, bias: bool = False, experts: int = 0,
+    ) -> None:  # fmt: skip
         super().__init__()
-        self.first = Linear({f"{name}.gate_proj": inner, f"{name}.up_proj": inner}, hidden, "column", parts, std, bias)
-        self.last = Linear({f"{name}.down_proj": hidden}, inner, "row", parts, std, bias)
+        self.inner, self.gated = inner, names.gated
+        outputs = {f"{name}.{own}": inner * (1 + self.gated) // len(names.first) for own in names.first}
+        self.first = Linear(outputs, hidden, "expert" if experts else "column", parts, std, bias, experts)
+        self.last = Linear(
+            {f"{name}.{names.last}": hidden}, inner, "expert" if experts else "row", parts, std, bias, experts
+        )
+        self.fp8_input = self.fp8_gradient = parts.matmul.fp8
 
-    def forward(self, x: Tensor, context: Context) -> Tensor:
-        gate_up = self.first(x, context)
-        inner, kept = _SwiGLU.apply(gate_up, self.last.takes_fp8, self.first.takes_fp8), gate_up.detach()
-        context.recomputable([inner], lambda: [swiglu(kept, self.last.takes_fp8)])
-        return self.last(inner, context)
+    def forward(
+        self, x: Tensor, context: Context, segments: Segments | None = None, weights: Tensor | None = None
+    ) -> Tensor:
+        """Experts take rows that are sorted into `segments`, and a weight for each."""
+        wide, how = self.first(x, context, segments), (self.gated, self.fp8_input)
+        inner, kept = (
+            _Activate.apply(wide, weights, *how),
+            (wide.detach(), None if weights is None else weights.detach()),
+        )
+        context.recomputable([inner], lambda: [activate(*kept, *how)])
+        return self.last(inner, context, segments)
+
+    def kept(self, size: int, operand: int) -> Kept:
+        return Kept(size * (1 + self.gated) * self.inner, operand * self.inner)
 
 
-class _SwiGLU(torch.autograd.Function):
+class _Activate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, gate_up: Tensor, fp8: bool, fp8_gradient: bool) -> Tensor:
-        ctx.fp8 = fp8_gradient
-        ctx.save_for_backward(gate_up)
-        return swiglu(gate_up, fp8)
+    def forward(ctx: Any, x: Tensor, weights: Tensor | None, gated: bool, fp8: bool) -> Tensor:
+        ctx.how = gated, fp8
+        ctx.save_for_backward(x, weights)
+        return activate(x, weights, gated, fp8)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return swiglu_backward(grad, ctx.saved_tensors[0], ctx.fp8), None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return *activate_backward(grad, *ctx.saved_tensors, *ctx.how), None, None

@@ -12,7 +12,7 @@ from archspan.parallel.weight import Weight
 
 
 def gain(name: str, width: int) -> Weight:
-    return Weight([Box.all_of(f"{name}.weight", (width,))], mean=1.0)
+    return Weight([Box.all_of(f"{name}.weight", (width,))], 1.0)
 
 
 class RMSNorm(nn.Module):

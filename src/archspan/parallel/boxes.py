@@ -4,11 +4,13 @@ Every tensor is seen as a matrix: its last dimension is the columns and the othe
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
-from archspan.kernels.noise import Noise
+from archspan.kernels.noise import block_keys
 
 
 @dataclass(frozen=True)
@@ -50,8 +52,18 @@ class Box:
         rows = matrix.narrow(0, inner.rows.start - self.rows.start, len(inner.rows))
         return rows.narrow(1, inner.columns.start - self.columns.start, len(inner.columns))
 
-    def noise(self, seed: int, step: int) -> Noise:
-        return Noise.of(f"{seed}/{step}/{self.name}", self.rows.start, self.columns.start)
+    @property
+    def matrix(self) -> "Box":
+        """The whole matrix that this box starts in. A tensor of three dimensions is a stack of them."""
+        height = self.whole[-2]
+        first = self.rows.start // height * height
+        return Box.all_of(self.name, self.whole).with_rows(first, first + height)
+
+
+def noise_keys(boxes: Iterable[Box], seed: int, device: torch.device) -> Tensor:
+    """What `Noise` takes to give each element the same bits in whatever box it is."""
+    keys = [block_keys(f"{seed}/0/{box.name}", box.rows.start, box.columns.start) for box in boxes]
+    return torch.tensor(keys, dtype=torch.int32, device=device)
 
 
 def overlap(a: range, b: range) -> range:

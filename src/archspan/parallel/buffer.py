@@ -60,6 +60,7 @@ class Buffer:
     ) -> None:
         """Layers compute in `dtype`. Master weights are in `state` and gradients in `summed`, unless frozen."""
         self.weights, self.holders, self.learns, self.releases = weights, holders, state is not None, release
+        self.releases &= holders.shards.size > 1
         self._starts, size = _arrange(weights, holders.shards.size)
         self._own = slice(size * holders.shards.index, size * (holders.shards.index + 1))
         self.pieces = list(self._cut())
@@ -127,8 +128,10 @@ class Buffer:
             self._whole.untyped_storage().resize_(0)
             self.changed()
 
-    def reduce(self) -> None:
+    def reduce(self, last: bool) -> None:
         """Starts to sum the gradient onto the shards. Every rank takes part, whichever weights it used."""
+        if not (last or self.releases):
+            return
         for weight in self.weights:
             gradient, written = weight.gradient()
             if not written:

@@ -21,14 +21,19 @@ class _Mirrored(torch.autograd.Function):
         return ctx.back(grad), None, None
 
 
+def mirrored(x: Tensor, there: Callable[[Tensor], Tensor], back: Callable[[Tensor], Tensor]) -> Tensor:
+    """A linear function of `x`, given with its transpose."""
+    return _Mirrored.apply(x, there, back)
+
+
 def gather_rows(x: Tensor, group: Group) -> Tensor:
     """[T, ...] to [size T, ...]."""
-    return _Mirrored.apply(x, lambda part: gathered(part, group), group.scattered) if group.size > 1 else x
+    return mirrored(x, lambda part: gathered(part, group), group.scattered) if group.size > 1 else x
 
 
 def scatter_rows(x: Tensor, group: Group) -> Tensor:
     """Partial sums [size T, ...] to this rank's rows [T, ...] of their total."""
-    return _Mirrored.apply(x, group.scattered, lambda part: gathered(part, group)) if group.size > 1 else x
+    return mirrored(x, group.scattered, lambda part: gathered(part, group)) if group.size > 1 else x
 
 
 def rows_to_heads(x: Tensor, group: Group) -> Tensor:
@@ -44,6 +49,19 @@ def heads_to_rows(x: Tensor, group: Group) -> Tensor:
     return _exchange(x.unflatten(0, (group.size, -1)), group).transpose(0, 1).flatten(1, 2)
 
 
+def send_rows(x: Tensor, group: Group, sent: list[int], received: list[int]) -> Tensor:
+    """Runs of rows go to the ranks in turn, and come from them likewise."""
+    return mirrored(
+        x, lambda rows: _dealt(rows, group, sent, received), lambda rows: _dealt(rows, group, received, sent)
+    )
+
+
+def _dealt(rows: Tensor, group: Group, sent: list[int], received: list[int]) -> Tensor:
+    if isinstance(rows, Fp8):
+        return Fp8(group.dealt(rows.bits, sent, received), group.dealt(rows.scale, sent, received))
+    return group.dealt(rows, sent, received)
+
+
 def gathered(part: Tensor, group: Group) -> Tensor:
     """Every rank's rows. FP8 rows travel as they are, at half the size."""
     if isinstance(part, Fp8):
@@ -52,4 +70,4 @@ def gathered(part: Tensor, group: Group) -> Tensor:
 
 
 def _exchange(parts: Tensor, group: Group) -> Tensor:
-    return _Mirrored.apply(parts, group.exchanged, group.exchanged)
+    return mirrored(parts, group.exchanged, group.exchanged)

@@ -29,9 +29,7 @@ class Group:
         return dist.all_reduce(tensor, group=self.handle, async_op=not wait) if self.size > 1 else None
 
     def gather_into(self, whole: Tensor, part: Tensor, wait: bool = True) -> Pending:
-        if whole.element_size() == 1:  # no backend has collectives for FP8
-            whole, part = whole.view(torch.uint8), part.view(torch.uint8)
-        return _all_gather(whole, part, group=self.handle, async_op=not wait)
+        return _all_gather(_plain(whole), _plain(part), group=self.handle, async_op=not wait)
 
     def sum_into(self, part: Tensor, whole: Tensor, wait: bool = True) -> Pending:
         return _reduce_scatter(part, whole, group=self.handle, async_op=not wait)
@@ -57,6 +55,12 @@ class Group:
         dist.all_to_all_single(received, parts, group=self.handle)
         return received
 
+    def dealt(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        """Like `exchanged`, with so many rows for each rank and from each."""
+        rows, result = rows.contiguous(), rows.new_empty(sum(received), *rows.shape[1:])
+        dist.all_to_all_single(_plain(result), _plain(rows), received, sent, group=self.handle)
+        return result
+
     def post(self, sends: list[tuple[int, Tensor]], receives: list[tuple[int, Tensor]]) -> list[dist.Work]:
         """Starts transfers to and from other ranks. Both ends must list what passes between them in the same order."""
         operations = [dist.P2POp(dist.irecv, tensor, rank, self.handle) for rank, tensor in receives]
@@ -69,6 +73,11 @@ class Group:
         if self.size > 1:
             dist.all_gather_object(values, value, group=self.handle)
         return values
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    """No backend has collectives for FP8."""
+    return tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
 
 
 def finish(pending: Pending) -> None:

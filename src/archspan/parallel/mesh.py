@@ -1,5 +1,6 @@
 """How a model's ranks are arranged."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +15,7 @@ class Mesh:
     cp: int = 1
     tp: int = 1
     vp: int = 1
+    ep: int = 1  # neighbours in a lane that share out the experts, whatever else they are to each other
     first: int = 0
     shards: int | None = None  # how many of the dp x cp ranks share one copy of the state; by default all
     full: bool = False  # weights and gradients are sharded too
@@ -49,12 +51,26 @@ class Mesh:
         """Ranks that hold the same shard of a weight which is, or is not, sliced over tp."""
         return _along(self._copies(), 1) if sliced else _along(self._copies(), 1, 3)
 
+    def ep_groups(self) -> list[list[int]]:
+        return _along(self._expert_copies(), 3)
+
+    def expert_shard_groups(self) -> list[list[int]]:
+        return _along(self._expert_copies(), 2)
+
+    def expert_copy_groups(self) -> list[list[int]]:
+        return _along(self._expert_copies(), 1)
+
     def tie_groups(self, lanes: list[int]) -> list[list[int]]:
         """Ranks that hold the same shard of a weight which several lanes use."""
         return _along(self.grid[lanes], 0)
 
     def _copies(self) -> np.ndarray:
         return self.grid.reshape(self.pp, -1, self.shards or self.dp * self.cp, self.tp)
+
+    def _expert_copies(self) -> np.ndarray:
+        """As many ranks share one copy of the experts' state as of the other weights', but at least `ep`."""
+        sharing = math.lcm((self.shards or self.dp * self.cp) * self.tp, self.ep)
+        return self.grid.reshape(self.pp, -1, sharing // self.ep, self.ep)
 
 
 def _along(grid: np.ndarray, *axes: int) -> list[list[int]]:

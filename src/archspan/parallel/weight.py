@@ -6,7 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from archspan.parallel.boxes import Box
+from archspan.kernels.noise import Noise
+from archspan.parallel.boxes import Box, noise_keys
+
+# What a weight starts as: a constant, or a function of standard normal values and of the box that they are for.
+Start = float | Callable[[Tensor, Box], Tensor]
+
+
+def normal(std: float) -> Start:
+    return lambda values, _: values.mul_(std)
 
 
 class Weight(nn.Parameter):
@@ -19,9 +27,10 @@ class Weight(nn.Parameter):
     boxes: tuple[Box, ...]
     local_shape: tuple[int, ...]
     sliced: bool  # over the tensor-parallel ranks; otherwise each has all of it, and a part of its gradient
-    initial_mean: float
-    initial_std: float
+    expert: bool  # split over the expert-parallel ranks instead, by whole experts
+    start: Start
     projection: bool  # a layer's matrix, as opposed to an embedding, a norm or a bias
+    adjusted: bool  # kept in fp32, and moved by a rule of its own rather than by a gradient
     fp8: bool  # every use of it is an FP8 matmul, so if it is frozen it can be stored in FP8
     scale: Tensor | None  # of a weight that is stored in FP8
     derived: Any  # what a matmul made from the current values; dropped when those change
@@ -29,13 +38,13 @@ class Weight(nn.Parameter):
     find_gradient: Callable[[], Tensor]
 
     def __new__(
-        cls, boxes: Sequence[Box], *, sliced: bool = False, mean: float = 0.0, std: float = 0.0, rows: int | None = None
+        cls, boxes: Sequence[Box], start: Start = 0.0, *, sliced: bool = False, rows: int | None = None
     ) -> "Weight":
         weight = Tensor._make_subclass(cls, torch.empty(0), True)
         rows = rows or sum(len(box.rows) for box in boxes)
         weight.local_shape = (rows, len(boxes[0].columns)) if len(boxes[0].whole) > 1 else (rows,)
-        weight.boxes, weight.sliced, weight.initial_mean, weight.initial_std = tuple(boxes), sliced, mean, std
-        weight.projection = weight.fp8 = weight.written = False
+        weight.boxes, weight.sliced, weight.start = tuple(boxes), sliced, start
+        weight.expert = weight.adjusted = weight.projection = weight.fp8 = weight.written = False
         weight.scale = weight.derived = None
         return weight
 
@@ -60,6 +69,6 @@ class Weight(nn.Parameter):
 
     def initial(self, box: Box, seed: int, device: torch.device) -> Tensor:
         """The random values that `box` starts with, on any layout."""
-        if not self.initial_std:
-            return torch.full(box.shape, self.initial_mean, device=device)
-        return box.noise(seed, 0).normal(*box.shape, device).mul_(self.initial_std).add_(self.initial_mean)
+        if not callable(self.start):
+            return torch.full(box.shape, self.start, device=device)
+        return self.start(Noise(noise_keys([box], seed, device)).normal(*box.shape), box)

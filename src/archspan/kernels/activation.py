@@ -1,0 +1,41 @@
+"""An MLP's activation and the cast for the next matmul, in one pass: SwiGLU if it is gated, and else a squared ReLU.
+
+An expert's rows are multiplied by their routing weights here, so that combining the experts is a plain sum whose
+backward pass needs none of their outputs.
+"""
+
+import torch
+from torch import Tensor
+
+from archspan.kernels.dispatch import kernel
+from archspan.kernels.fp8 import stored
+
+
+@kernel
+def activate(x: Tensor, weights: Tensor | None, gated: bool, fp8: bool) -> Tensor:
+    """[T, 2I] or [T, I] to [T, I]. `weights` [T] are in fp32."""
+    values = _activated(x.float(), gated)
+    return stored(values if weights is None else values * weights[:, None], x.dtype, fp8)
+
+
+@kernel
+def activate_backward(
+    grad: Tensor, x: Tensor, weights: Tensor | None, gated: bool, fp8: bool
+) -> tuple[Tensor, Tensor | None]:
+    """The gradients of `x` and of the weights."""
+    upstream, grad_weights = grad.float(), None
+    if weights is not None:
+        upstream, grad_weights = upstream * weights[:, None], (upstream * _activated(x.float(), gated)).sum(1)
+    if not gated:
+        return stored(upstream * 2 * x.float().relu(), x.dtype, fp8), grad_weights
+    gate, up = x.float().chunk(2, 1)
+    sigmoid = torch.sigmoid(gate)
+    grad_gate = upstream * up * sigmoid * (1 + gate * (1 - sigmoid))
+    return stored(torch.cat([grad_gate, upstream * (gate * sigmoid)], 1), x.dtype, fp8), grad_weights
+
+
+def _activated(x: Tensor, gated: bool) -> Tensor:
+    if not gated:
+        return x.relu().square()
+    gate, up = x.chunk(2, 1)
+    return torch.nn.functional.silu(gate) * up

@@ -1,0 +1,141 @@
+"""`a.T @ b` of FP8 rows on Hopper, for a weight's gradient.
+
+Its tensor cores want both operands transposed. Only the narrower is transposed in memory, and the wider in registers.
+"""
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
+
+from archspan.kernels.fp8 import Fp8
+from archspan.kernels.fp8_triton import row_divisors, transpose_shuffled
+from archspan.kernels.hopper import (
+    Ring,
+    Shared,
+    Tiled,
+    barriers,
+    claim,
+    flat,
+    free,
+    product_layout,
+    slots_for,
+    take,
+    tiled,
+)
+from archspan.kernels.tiles_hopper import STAGES, holding, place, results, staging, tiling, write
+
+# Four rows of two adjacent columns, each row times its factor, to the four rows of each column.
+_SCALE_AND_PART = gl.constexpr("""{
+    .reg .b16 x<4>, f<4>; .reg .b32 y<4>, g<4>, low, high;
+    mov.b32 {x0, x1}, $2; mov.b32 {x2, x3}, $3; mov.b32 {f0, f1}, $4; mov.b32 {f2, f3}, $5;
+""" + "".join(
+    f"""    cvt.rn.f16x2.e4m3x2 y{i}, x{i}; mov.b32 g{i}, {{f{i}, f{i}}}; mul.f16x2 y{i}, y{i}, g{i};
+    cvt.rn.satfinite.e4m3x2.f16x2 x{i}, y{i};
+""" for i in range(4)
+) + """    mov.b32 low, {x0, x1}; mov.b32 high, {x2, x3};
+    prmt.b32 $0, low, high, 0x6420; prmt.b32 $1, low, high, 0x7531;
+}""")  # fmt: skip
+
+
+@gluon.jit
+def _task(tile: gl.tensor, work: gl.tuple, COLUMNS: gl.constexpr) -> gl.tuple:
+    """A tile's matrix, row and column; the first row of the operands that it sums over, and its steps from there."""
+    _, down, across, depth, bounds = work
+    matrix = tile // (down * across)
+    row, column = place(tile % (down * across), down, across, COLUMNS)
+    start, stop = (0, depth) if bounds is None else (gl.load(bounds + matrix), gl.load(bounds + matrix + 1))
+    return matrix, row, column, start, gl.cdiv(stop - start, 128)
+
+
+@gluon.jit
+def _fetch(ring: Ring, a: Tiled, b: Tiled, factors: Tiled, work: gl.tuple) -> None:
+    count = 0
+    for tile in range(gl.program_id(0), work[0], gl.num_programs(0)):
+        _, row, column, start, steps = _task(tile, work, b.block_type.shape[0])
+        for step in range(steps):
+            slot, full = claim(ring, count, a.block_type.nbytes + b.block_type.nbytes + factors.block_type.nbytes)
+            tma.async_copy_global_to_shared(a, [start + step * 128, row], full, ring[0][0].index(slot))
+            tma.async_copy_global_to_shared(b, [column, start + step * 128], full, ring[0][1].index(slot))
+            tma.async_copy_global_to_shared(factors, [start + step * 128], full, ring[0][2].index(slot))
+            count += 1
+
+
+@gluon.jit
+def _transposed(slot: Shared, factors: Shared, SUMS: gl.constexpr) -> gl.tensor:
+    """A tile [64, 64], stored as 32 pairs of columns, transposed into a left operand.
+
+    Only 16-bit values are transposed as they are loaded, so two columns go as one. That shuffles every 16 rows as
+    `transpose_shuffled` does, and puts the 8 even ones of every 16 columns before the odd ones.
+    """
+    LOADED: gl.constexpr = gl.DistributedLinearLayout(
+        [[1, 0], [8, 0], [16, 0], [32, 0]], [[2, 0], [4, 0], [0, 1], [0, 2], [0, 4]], [[0, 8], [0, 16]], [],
+        [64, 32],
+    )  # fmt: skip
+    LEFT: gl.constexpr = gl.DotOperandLayout(0, SUMS, 4)
+    pairs = slot.load(LOADED)
+    pairs = pairs.reshape([4, 2, 4, 2, 32]).permute((4, 0, 2, 1, 3)).reshape([32, 64])
+    factor = factors.load(gl.SliceLayout(0, pairs.type.layout))[None, :]
+    even, odd = gl.inline_asm_elementwise(
+        _SCALE_AND_PART, "=r,=r,r,r,r,r", [pairs, factor], (gl.int8, gl.int8), True, 4
+    )
+    bits = gl.join(even, odd).reshape([4, 8, 64, 2]).permute((0, 3, 1, 2)).reshape([64, 64])
+    return gl.convert_layout(bits.to(gl.float8e4nv, bitcast=True), LEFT)
+
+
+@gluon.jit
+def _multiply(
+    ring: Ring, out: Tiled, staged: Shared, scale: gl.tensor, work: gl.tuple,
+    ADD: gl.constexpr, FLIP: gl.constexpr, HALF: gl.constexpr,
+) -> None:  # fmt: skip
+    COLUMNS: gl.constexpr = ring[0][1].shape[1]
+    SUMS: gl.constexpr = product_layout(COLUMNS, 8)
+    count, factor = 0, gl.load(scale)
+    for tile in range(gl.program_id(0), work[0], gl.num_programs(0)):
+        matrix, row, column, _, steps = _task(tile, work, COLUMNS)
+        sums = gl.zeros([64, COLUMNS], gl.float32, SUMS)
+        for step in range(steps):
+            slot, pending = take(ring, count + step), sums
+            for part in gl.static_range(2):  # the second is made ready during the first's product
+                pairs = holding(ring[0][0].index(slot), gl.int16).slice(64 * part, 64).slice(32 * HALF, 32, 1)
+                left = _transposed(pairs, ring[0][2].index(slot).slice(64 * part, 64), SUMS)
+                right = ring[0][1].index(slot).slice(64 * part, 64, 1).permute((1, 0))
+                pending = warpgroup_mma(left, right, pending, is_async=True)
+            sums = warpgroup_mma_wait(0, [pending])
+            free(ring, count + step)
+        values = (sums * factor).to(out.dtype).reshape([4, 2, 8, COLUMNS]).permute((0, 2, 1, 3)).reshape([64, COLUMNS])
+        write(out, staged, values, matrix, row + 64 * HALF, column, ADD, FLIP)
+        count += steps
+    tma.store_wait(0)
+
+
+@gluon.jit(do_not_specialize=["tiles", "down", "across", "depth"])
+def _outer_matmul(
+    out: Tiled, a: Tiled, b: Tiled, factors: Tiled, scale: gl.tensor, bounds: gl.tensor,
+    tiles: int, down: int, across: int, depth: int, STAGES: gl.constexpr, ADD: gl.constexpr, FLIP: gl.constexpr,
+) -> None:  # fmt: skip
+    slots = slots_for(a, STAGES), slots_for(b, STAGES), slots_for(factors, STAGES)
+    ring, staged = (slots, barriers(STAGES, 1), barriers(STAGES, 2)), staging(out)
+    fence_async_shared()
+    work = tiles, down, across, depth, bounds
+    gl.warp_specialize(
+        [
+            (_multiply, (ring, out, staged.index(0), scale, work, ADD, FLIP, gl.constexpr(0))),
+            (_multiply, (ring, out, staged.index(1), scale, work, ADD, FLIP, gl.constexpr(1))),
+            (_fetch, (ring, a, b, factors, work)),
+        ],
+        [4, 1],
+        [232, 40],
+    )
+
+
+def multiply_transposed(totals: Tensor, a: Fp8, b: Fp8, add: bool, bounds: Tensor | None) -> None:
+    """Each matrix of `totals` sums over the rows between two `bounds`; without those, the only one over all rows."""
+    (divisors, scale), flip = row_divisors(a, b), a.shape[1] < b.shape[1]
+    wide, narrow = (b, a) if flip else (a, b)
+    right, factors = transpose_shuffled(narrow.bits, divisors[int(not flip)], divisors[int(flip)])
+    width, down, across, programs = tiling(len(totals), wide.shape[1], len(right), totals.device)
+    _outer_matmul[(programs,)](
+        results(totals, width, flip), tiled(wide.bits, 128, 128), tiled(right, width, 128), flat(factors, 128),
+        scale, bounds, len(totals) * down * across, down, across, len(a), STAGES[width], add, flip, num_warps=4,
+    )  # fmt: skip

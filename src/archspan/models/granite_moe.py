@@ -1,0 +1,32 @@
+"""Granite-MoE: a layer's experts are stacked in two tensors, and constants scale the ends and the branches."""
+
+import math
+from typing import Any
+
+from archspan.models.decoder import FAMILIES, Decoder, Multipliers
+from archspan.nn.block import Parts
+from archspan.nn.layer import Mixer
+from archspan.nn.mlp import Projections
+
+
+@FAMILIES.register("granitemoe")
+class GraniteMoe(Decoder):
+    computes = ("attention_bias", "num_local_experts")
+    expert_width = "intermediate_size"
+    beyond_peft = ("input_linear", "output_linear")
+
+    def multipliers(self) -> Multipliers:
+        config, usual = self.config, 1 / math.sqrt(self.sizes.head_dim)
+        return Multipliers(
+            config.embedding_multiplier,
+            config.attention_multiplier / usual,
+            config.residual_multiplier,
+            1 / config.logits_scaling,
+        )
+
+    def attention_options(self, layer: int) -> dict[str, Any]:
+        return {"qkv_bias": self.config.attention_bias, "out_bias": self.config.attention_bias}
+
+    def feed_forward(self, name: str, layer: int, parts: Parts) -> Mixer:
+        name = f"{name}.block_sparse_moe"
+        return self.moe(f"{name}.router.layer", name, parts, Projections(("input_linear",), "output_linear"))
