@@ -4,7 +4,8 @@
 
 CORPUS is a folder that `corpus.py --tokens 100000000` wrote. A model of 113M parameters sees 100M tokens, and its
 validation curve joins those already in RESULTS.json. A run passes if it ends within 1% of `bf16`; `bf16-seed-2` shows
-how far two seeds differ. `RUN@LR` tries a learning rate on 20M tokens. Runs that share the GPU `--together` are not timed.
+how far two seeds differ. `RUN@LR` tries a learning rate on 20M tokens.
+Runs that share the GPU, with `--together`, are not timed.
 """
 
 import argparse
