@@ -99,3 +99,17 @@ def test_windows_follow_the_overrides():
     assert computed(fields, num_hidden_layers=3, sliding_window=4)[1] == [None, 4, 4]
     assert computed(fields, max_window_layers=0)[1] == [8, 8]
     assert computed(LLAMA | {"sliding_window": 8}, sliding_window="null")[1] == [None] * 6
+
+
+@pytest.mark.parametrize(
+    "stored", [{"hybrid_override_pattern": "ME*-"}, {"layers_block_type": ["mamba", "moe", "attention", "mlp"]}]
+)
+def test_a_hybrid_is_cut_to_its_first_layers(stored):
+    fields = {"model_type": "nemotron_h", "num_hidden_layers": 4} | stored
+    assert decoder_of(overridden(fields, {"num_hidden_layers": 3})).pattern == "ME*"
+    assert decoder_of(overridden({}, fields | {"num_hidden_layers": 2})).pattern == "ME"
+    assert decoder_of(overridden(fields, {"hybrid_override_pattern": "MM*-E"})).sizes.layers == 5
+    with pytest.raises(InputError, match="lists 4 layers"):
+        overridden(fields, {"num_hidden_layers": 5})
+    with pytest.raises(InputError, match="M for Mamba"):
+        overridden(fields, {"hybrid_override_pattern": "MA"})

@@ -59,11 +59,8 @@ def overridden(fields: Fields, overrides: Mapping[str, Any]) -> Fields:
             del merged["layer_types"]
         elif isinstance(layers := overrides.get("num_hidden_layers"), int):
             merged["layer_types"] = (kinds + kinds[-1:] * layers)[:layers]
-    for name in (name for name in PATTERNS if name in merged and name not in overrides):
-        if overrides.keys() & PATTERNS:
-            del merged[name]
-        elif isinstance(layers := overrides.get("num_hidden_layers"), int):
-            merged[name] = (merged[name] * layers)[:layers]
+    if merged.keys() & PATTERNS and overrides.keys() & {*PATTERNS, "num_hidden_layers"}:
+        merged = _with_pattern(merged, overrides)
     if overrides.get("sliding_window") and set(getattr(_parsed(merged), "layer_types", None) or ()) == {
         "full_attention"
     }:
@@ -100,6 +97,19 @@ def _config_class(fields: Fields) -> Any:
         raise InputError("model.path is not set to a model. Name one, or describe one with model.config.model_type.")
     FAMILIES.find(fields["model_type"], "model.config.model_type")
     return CONFIG_MAPPING[fields["model_type"]]
+
+
+def _with_pattern(merged: Fields, overrides: Mapping[str, Any]) -> Fields:
+    """A hybrid's pattern says how many layers it has, so `num_hidden_layers` takes the first few of them."""
+    name = max(PATTERNS, key=lambda name: (name in overrides, name in merged))
+    pattern = merged[name]
+    if not isinstance(pattern, list) and not (isinstance(pattern, str) and set(pattern) <= set("M*-E")):
+        raise InputError(
+            f"model.config.{name} = {pattern!r} must have M for Mamba, * for attention, - for an MLP or E."
+        )
+    if (layers := overrides.get("num_hidden_layers", len(pattern))) not in range(1, len(pattern) + 1):
+        raise InputError(f"model.config.num_hidden_layers = {layers!r}, but {name} lists {len(pattern)} layers.")
+    return _without(merged, {*PATTERNS}) | {name: pattern[:layers], "num_hidden_layers": layers}
 
 
 def _rope(fields: Fields, overrides: Mapping[str, Any]) -> Fields:
