@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 HERE = Path(__file__).parent
 COMMON = (
-    "ranks=1 train.steps=12 train.global_batch=8 optimizer.state=bf16 optimizer.warmup_steps=4 checkpoint.save=false"
+    "ranks=1 train.steps=10 train.global_batch=8 optimizer.state=bf16 optimizer.warmup_steps=4 checkpoint.save=false"
 )
 WARM_UP = 2
 

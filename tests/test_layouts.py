@@ -19,6 +19,7 @@ from tests.small import (
     GRANITE_MOE,
     LLAMA,
     NEMOTRON_H,
+    QWEN3,
     QWEN3_MOE,
     column,
     distance,
@@ -122,6 +123,7 @@ SPARSE = {
     "config": QWEN3_MOE | {"num_experts": 48, "num_hidden_layers": 4, "mlp_only_layers": [0, 2]},
     "train__global_batch": 3,
 }
+WIDE_HEADS = QWEN3 | {"head_dim": 64}  # which Hopper's own attention takes
 HYBRID, STACKED = {"config": NEMOTRON_H, "train__balance_loss": 0.1}, {"config": GRANITE_MOE}
 RINGS = {
     "fp32": (EVERY_KIND, {}, EXACT),
@@ -129,14 +131,18 @@ RINGS = {
     "fp32-lora-chat": (MIXED, {"lora__rank": 4, "chat": True}, EXACT),
     "fp32-muon": (MIXED, {"optimizer__name": "muon"}, EXACT),
     "fp32-bf16state": (MIXED, {"optimizer__state": "bf16"}, BF16),
-    "bf16": (MIXED, {"train__precision": "bf16"}, BF16),
+    "bf16": (MIXED, {"config": WIDE_HEADS, "train__precision": "bf16"}, BF16),
     "bf16-bf16state-muon": (
         MIXED,
         {"train__precision": "bf16", "optimizer__state": "bf16", "optimizer__name": "muon"},
         BF16,
     ),
     "fp8": (MIXED, {"train__precision": "fp8"}, FP8),
-    "fp8-bf16state": (MIXED, {"train__precision": "fp8", "optimizer__state": "bf16", "train__fp8_head": True}, FP8),
+    "fp8-bf16state": (
+        MIXED,
+        {"config": WIDE_HEADS, "train__precision": "fp8", "optimizer__state": "bf16", "train__fp8_head": True},
+        FP8,
+    ),
     "fp8-lora-chat": (MIXED, {"train__precision": "fp8", "lora__rank": 4, "chat": True}, FP8_ADAPTER),
     "experts-fp32": (EXPERTS, SPARSE, EXACT),
     "hybrid-fp32-chat": (SCANS, HYBRID | {"chat": True}, EXACT),

@@ -6,7 +6,13 @@ Its tensor cores want both operands transposed. Only the narrower is transposed 
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    tma,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
 
 from archspan.kernels.fp8 import Fp8
 from archspan.kernels.fp8_triton import row_divisors, transpose_shuffled
@@ -14,6 +20,7 @@ from archspan.kernels.hopper import (
     Ring,
     Shared,
     Tiled,
+    arrive,
     barriers,
     claim,
     flat,
@@ -63,29 +70,29 @@ def _fetch(ring: Ring, a: Tiled, b: Tiled, factors: Tiled, work: gl.tuple) -> No
 
 @gluon.jit
 def _transposed(slot: Shared, factors: Shared, SUMS: gl.constexpr) -> gl.tensor:
-    """A tile [64, 64], stored as 32 pairs of columns, transposed into a left operand.
+    """A tile [128, 64], stored as 32 pairs of columns, transposed into a left operand.
 
     Only 16-bit values are transposed as they are loaded, so two columns go as one. That shuffles every 16 rows as
     `transpose_shuffled` does, and puts the 8 even ones of every 16 columns before the odd ones.
     """
     LOADED: gl.constexpr = gl.DistributedLinearLayout(
-        [[1, 0], [8, 0], [16, 0], [32, 0]], [[2, 0], [4, 0], [0, 1], [0, 2], [0, 4]], [[0, 8], [0, 16]], [],
-        [64, 32],
+        [[1, 0], [8, 0], [16, 0], [32, 0], [64, 0]], [[2, 0], [4, 0], [0, 1], [0, 2], [0, 4]], [[0, 8], [0, 16]], [],
+        [128, 32],
     )  # fmt: skip
     LEFT: gl.constexpr = gl.DotOperandLayout(0, SUMS, 4)
     pairs = slot.load(LOADED)
-    pairs = pairs.reshape([4, 2, 4, 2, 32]).permute((4, 0, 2, 1, 3)).reshape([32, 64])
+    pairs = pairs.reshape([8, 2, 4, 2, 32]).permute((4, 0, 2, 1, 3)).reshape([32, 128])
     factor = factors.load(gl.SliceLayout(0, pairs.type.layout))[None, :]
     even, odd = gl.inline_asm_elementwise(
         _SCALE_AND_PART, "=r,=r,r,r,r,r", [pairs, factor], (gl.int8, gl.int8), True, 4
     )
-    bits = gl.join(even, odd).reshape([4, 8, 64, 2]).permute((0, 3, 1, 2)).reshape([64, 64])
+    bits = gl.join(even, odd).reshape([4, 8, 128, 2]).permute((0, 3, 1, 2)).reshape([64, 128])
     return gl.convert_layout(bits.to(gl.float8e4nv, bitcast=True), LEFT)
 
 
 @gluon.jit
 def _multiply(
-    ring: Ring, out: Tiled, staged: Shared, scale: gl.tensor, work: gl.tuple,
+    ring: Ring, turns: Shared, out: Tiled, staged: Shared, scale: gl.tensor, work: gl.tuple,
     ADD: gl.constexpr, FLIP: gl.constexpr, HALF: gl.constexpr,
 ) -> None:  # fmt: skip
     COLUMNS: gl.constexpr = ring[0][1].shape[1]
@@ -95,12 +102,13 @@ def _multiply(
         matrix, row, column, _, steps = _task(tile, work, COLUMNS)
         sums = gl.zeros([64, COLUMNS], gl.float32, SUMS)
         for step in range(steps):
-            slot, pending = take(ring, count + step), sums
-            for part in gl.static_range(2):  # the second is made ready during the first's product
-                pairs = holding(ring[0][0].index(slot), gl.int16).slice(64 * part, 64).slice(32 * HALF, 32, 1)
-                left = _transposed(pairs, ring[0][2].index(slot).slice(64 * part, 64), SUMS)
-                right = ring[0][1].index(slot).slice(64 * part, 64, 1).permute((1, 0))
-                pending = warpgroup_mma(left, right, pending, is_async=True)
+            slot = take(ring, count + step)
+            pairs = holding(ring[0][0].index(slot), gl.int16).slice(32 * HALF, 32, 1)
+            left = _transposed(pairs, ring[0][2].index(slot), SUMS)
+            # The groups take turns, so that one makes its operand during the other's product.
+            mbarrier.wait(turns.index(HALF), (count + step & 1) ^ (1 - HALF))
+            pending = warpgroup_mma(left, ring[0][1].index(slot).permute((1, 0)), sums, is_async=True)
+            arrive(turns.index(1 - HALF))
             sums = warpgroup_mma_wait(0, [pending])
             free(ring, count + step)
         values = (sums * factor).to(out.dtype).reshape([4, 2, 8, COLUMNS]).permute((0, 2, 1, 3)).reshape([64, COLUMNS])
@@ -116,12 +124,12 @@ def _outer_matmul(
 ) -> None:  # fmt: skip
     slots = slots_for(a, STAGES), slots_for(b, STAGES), slots_for(factors, STAGES)
     ring, staged = (slots, barriers(STAGES, 1), barriers(STAGES, 2)), staging(out)
+    work, turns = (tiles, down, across, depth, bounds), barriers(2, 1)
     fence_async_shared()
-    work = tiles, down, across, depth, bounds
     gl.warp_specialize(
         [
-            (_multiply, (ring, out, staged.index(0), scale, work, ADD, FLIP, gl.constexpr(0))),
-            (_multiply, (ring, out, staged.index(1), scale, work, ADD, FLIP, gl.constexpr(1))),
+            (_multiply, (ring, turns, out, staged.index(0), scale, work, ADD, FLIP, gl.constexpr(0))),
+            (_multiply, (ring, turns, out, staged.index(1), scale, work, ADD, FLIP, gl.constexpr(1))),
             (_fetch, (ring, a, b, factors, work)),
         ],
         [4, 1],

@@ -77,7 +77,8 @@ class Fp8Matmul(Matmul):
         bits, scales = self.stored(weight, transposed=True)
         if sums_fast(grad):
             return fast_matmul(grad.bits, bits, grad.scale, scales, low_rank)
-        return with_low_rank(scaled_matmul(grad.bits, bits, grad.scale, scales), low_rank)
+        # For a careful sum, cuBLAS is much faster without a scale for each row.
+        return with_low_rank(scaled_matmul(grad.bits, bits, one(grad.device), scales[0, 0]).mul_(grad.scale), low_rank)
 
     def add_weight_gradient(self, grad: Fp8, x: Fp8, weight: Weight) -> None:  # type: ignore[override]
         total, written = weight.gradient()
