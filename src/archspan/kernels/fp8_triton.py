@@ -162,28 +162,3 @@ def transpose_pair(a: Fp8, b: Fp8) -> tuple[Tensor, Tensor, Tensor]:
     grid = (blocks(a_columns, TILE["COLUMNS"]) + blocks(b_columns, TILE["COLUMNS"]), blocks(rows, TILE["ROWS"]))
     _transpose_pair[grid](a.bits, b.bits, divisors, at, bt, rows, a_columns, b_columns, **TILE)
     return at, bt, scale
-
-
-@triton.jit
-def _transpose_shuffled(
-    x: tl.tensor, divisors: tl.tensor, others: tl.tensor, out: tl.tensor, factors: tl.tensor, rows: int, columns: int,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
-    place = row_numbers(tl.program_id(1), ROWS)
-    row = place & -15 | (place & 12) >> 1 | (place & 2) << 2
-    column = tl.program_id(0).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    inside = (place < rows) & (column < columns)
-    values = tl.load(x + row * columns + column, inside).to(tl.float16)
-    values *= reciprocal(tl.load(divisors + row, place < rows, 1.0)).to(tl.float16)
-    tl.store(out + column * rows + place, values.to(out.dtype.element_ty), inside)
-    if tl.program_id(0) == 0:
-        tl.store(factors + place, reciprocal(tl.load(others + row, place < rows, 1.0)), place < rows)
-
-
-def transpose_shuffled(bits: Tensor, divisors: Tensor, others: Tensor) -> tuple[Tensor, Tensor]:
-    """`(bits / divisors).T`, and `1 / others` in fp16. Every 16 rows come in the order 0 1 8 9 2 3 10 11 4 5 ..."""
-    rows, columns = bits.shape
-    out, factors = bits.new_empty(columns, rows), bits.new_empty(rows, dtype=torch.float16)
-    grid = (blocks(columns, TILE["COLUMNS"]), blocks(rows, TILE["ROWS"]))
-    _transpose_shuffled[grid](bits, divisors, others, out, factors, rows, columns, **TILE)
-    return out, factors
