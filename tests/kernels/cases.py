@@ -143,12 +143,14 @@ def hopper_calls(device):
         for rank in (12, 96):
             low_rank = normal(rows, rank), normal(rank, columns).t()
             yield f"fast sum {rows} of rank {rank}", matmul.fast_matmul, (*operands, low_rank)
-        sizes = torch.exp2(normal(depth, 1).float() * 3)
-        a, b = (fp8.stored(normal(depth, count) * sizes, torch.bfloat16, fp8=True) for count in (rows, columns))
-        for left, right, dtype, add in (
-            (a, b, torch.bfloat16, True),
-            (b, a, torch.float32, True),
-            (b, a, torch.bfloat16, False),
-        ):
-            total = normal(left.shape[1], right.shape[1], dtype=dtype) * sizes.max().item() ** 2
-            yield f"fast sum {rows} into {dtype} {add}", matmul.outer_matmul, (total, left, right, add)
+        for sink in (1, 1e6):  # as an attention sink's activation
+            a, b = (normal(depth, count).float() * torch.exp2(normal(depth, 1)) for count in (rows, columns))
+            a[7, 0] = sink
+            a, b = (fp8.stored(x, torch.bfloat16, fp8=True) for x in (a, b))
+            for pair, dtype, add in (
+                ((a, b), torch.bfloat16, True),
+                ((b, a), torch.float32, True),
+                ((b, a), torch.bfloat16, False),
+            ):
+                total = normal(pair[0].shape[1], pair[1].shape[1], dtype=dtype)
+                yield f"fast sum {rows} into {dtype} {add} {sink}", matmul.outer_matmul, (total, *pair, add)

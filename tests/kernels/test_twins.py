@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from archspan.kernels.dispatch import is_hopper, twin
 from archspan.kernels.fp8 import Fp8
+from archspan.kernels.matmul import outer_matmul
 from tests.kernels.cases import calls, hopper_calls
 from tests.small import GPU, distance
 
@@ -45,6 +46,8 @@ def check(name, kernel, arguments):
         elif name.startswith("attention"):  # the normalizers of the padding mean nothing
             actual, expected = (x[:, : len(arguments[0])] for x in (actual, expected))
         assert distance(actual.float(), expected.float()) <= tolerance, name
+        if kernel is outer_matmul:  # a sink's own row or column hides the rest
+            assert distance(actual[1:, 1:].float(), expected[1:, 1:].float()) <= tolerance, name
 
 
 def compiled_for(capability):

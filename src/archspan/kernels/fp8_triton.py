@@ -1,5 +1,7 @@
 """The Triton twins of `fp8.py`, and the pieces with which other kernels write FP8 rows."""
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -9,6 +11,7 @@ from archspan.kernels.fp8 import E4M3, E5M2, SMALLEST_SCALE, Fp8
 from archspan.kernels.tiles import blocks, row_tile
 
 _SMALLEST = tl.constexpr(SMALLEST_SCALE)
+_EMPTY = tl.constexpr(127 + round(math.log2(SMALLEST_SCALE)))  # the exponent of a product with a row of zeros, at most
 TILE = {"ROWS": 128, "COLUMNS": 128, "num_warps": 4}
 CAST = {"elements": 4096, "per_thread": 32}
 
@@ -122,14 +125,17 @@ def _exponents(a: tl.tensor, b: tl.tensor, row: tl.tensor, rows: int) -> tl.tens
 
 @triton.jit
 def _share_shifts(
-    a: tl.tensor, b: tl.tensor, divisors: tl.tensor, scale: tl.tensor, rows: int,
+    a: tl.tensor, b: tl.tensor, divisors: tl.tensor, summary: tl.tensor, rows: int,
     ALL_TO_A: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    tops = tl.zeros([BLOCK], tl.int32)
+    tops, sums, counts = tl.zeros([BLOCK], tl.int32), tl.zeros([BLOCK], tl.int32), tl.zeros([BLOCK], tl.int32)
     for start in range(0, rows, BLOCK):
-        tops = tl.maximum(tops, _exponents(a, b, start + tl.arange(0, BLOCK), rows))
+        exponents = _exponents(a, b, start + tl.arange(0, BLOCK), rows)
+        counted = (exponents > _EMPTY).to(tl.int32)
+        tops, sums, counts = tl.maximum(tops, exponents), sums + counted * exponents, counts + counted
     top = tl.max(tops)
-    tl.store(scale, (top << 23).to(tl.float32, bitcast=True))
+    tl.store(summary, (top << 23).to(tl.float32, bitcast=True))
+    tl.store(summary + 1, top - tl.sum(sums) / tl.maximum(tl.sum(counts), 1))
     row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     shift = tl.minimum(top - _exponents(a, b, row, rows), 120)
     of_b = shift * 0 if ALL_TO_A else shift // 2
@@ -150,15 +156,15 @@ def _transpose_pair(
 
 
 def row_divisors(a: Fp8, b: Fp8) -> tuple[Tensor, Tensor]:
-    """What `transpose_pair` divides each operand's rows by [2, T], and its scale."""
-    divisors, scale, all_to_a = a.scale.new_empty(2, len(a)), a.scale.new_empty(()), a.bits.dtype == E5M2
-    _share_shifts[(blocks(len(a), 8192),)](a.scale, b.scale, divisors, scale, len(a), all_to_a, 8192, num_warps=16)
-    return divisors, scale
+    """What `transpose_pair` divides each operand's rows by [2, T]; and its scale, with the rows' mean shift."""
+    divisors, summary, all_to_a = a.scale.new_empty(2, len(a)), a.scale.new_empty(2), a.bits.dtype == E5M2
+    _share_shifts[(blocks(len(a), 8192),)](a.scale, b.scale, divisors, summary, len(a), all_to_a, 8192, num_warps=16)
+    return divisors, summary
 
 
 def transpose_pair(a: Fp8, b: Fp8) -> tuple[Tensor, Tensor, Tensor]:
-    (rows, a_columns), b_columns, (divisors, scale) = a.shape, b.shape[1], row_divisors(a, b)
+    (rows, a_columns), b_columns, (divisors, summary) = a.shape, b.shape[1], row_divisors(a, b)
     at, bt = a.bits.new_empty(a_columns, rows), b.bits.new_empty(b_columns, rows)
     grid = (blocks(a_columns, TILE["COLUMNS"]) + blocks(b_columns, TILE["COLUMNS"]), blocks(rows, TILE["ROWS"]))
     _transpose_pair[grid](a.bits, b.bits, divisors, at, bt, rows, a_columns, b_columns, **TILE)
-    return at, bt, scale
+    return at, bt, summary[0]

@@ -1,6 +1,8 @@
 """`a.T @ b` of FP8 rows on Hopper, for a weight's gradient.
 
 Its tensor cores want both operands transposed. Only the narrower is transposed in memory, and the wider in registers.
+Lowering the wider's rows there takes a sixth more time, so as a rule the narrower takes the whole shift. They share it
+only where a few rows tower over the rest, as an attention sink's do.
 """
 
 import torch
@@ -36,17 +38,20 @@ from archspan.kernels.hopper import (
 from archspan.kernels.tiles import blocks
 from archspan.kernels.tiles_hopper import STAGES, holding, place, results, staging, tiling, write
 
-# From four rows of two adjacent columns to the four rows of each column, with each row's exponent lowered. Converting
-# to fp16 and back would take longer than the product, so this adds 128 less the amount to each magnitude, and keeps
-# those that carry. It is exact but for what becomes subnormal.
-_PART_AND_LOWER = gl.constexpr("""{
-    .reg .b32 bits<2>, sum, kept;
-    prmt.b32 bits0, $2, $3, 0x6420; prmt.b32 bits1, $2, $3, 0x7531;
+LARGEST_LONE_SHIFT = gl.constexpr(7)  # on average over the rows; an element 1% of its row's largest then stays normal
+
+# Four rows of two adjacent columns to the four rows of each column; and the same with each row times its factor.
+_PART = gl.constexpr("prmt.b32 $0, $2, $3, 0x6420; prmt.b32 $1, $2, $3, 0x7531;")
+_SCALE_AND_PART = gl.constexpr("""{
+    .reg .b16 x<4>, f<4>; .reg .b32 y<4>, g<4>, low, high;
+    mov.b32 {x0, x1}, $2; mov.b32 {x2, x3}, $3; mov.b32 {f0, f1}, $4; mov.b32 {f2, f3}, $5;
 """ + "".join(
-    f"""    and.b32 sum, bits{i}, 0x7f7f7f7f; add.u32 sum, sum, $4; prmt.b32 kept, sum, 0, 0xba98;
-    and.b32 sum, sum, kept; lop3.b32 ${i}, sum, bits{i}, 0x7f7f7f7f, 0xe4;
-""" for i in range(2)
-) + "}")  # fmt: skip
+    f"""    cvt.rn.f16x2.e4m3x2 y{i}, x{i}; mov.b32 g{i}, {{f{i}, f{i}}}; mul.f16x2 y{i}, y{i}, g{i};
+    cvt.rn.satfinite.e4m3x2.f16x2 x{i}, y{i};
+""" for i in range(4)
+) + """    mov.b32 low, {x0, x1}; mov.b32 high, {x2, x3};
+    prmt.b32 $0, low, high, 0x6420; prmt.b32 $1, low, high, 0x7531;
+}""")  # fmt: skip
 
 
 @gluon.jit
@@ -60,20 +65,20 @@ def _task(tile: gl.tensor, work: gl.tuple, COLUMNS: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def _fetch(ring: Ring, a: Tiled, b: Tiled, addends: Tiled, work: gl.tuple) -> None:
+def _fetch(ring: Ring, a: Tiled, b: Tiled, factors: Tiled, work: gl.tuple) -> None:
     count = 0
     for tile in range(gl.program_id(0), work[0], gl.num_programs(0)):
         _, row, column, start, steps = _task(tile, work, b.block_type.shape[0])
         for step in range(steps):
-            slot, full = claim(ring, count, a.block_type.nbytes + b.block_type.nbytes + addends.block_type.nbytes)
+            slot, full = claim(ring, count, a.block_type.nbytes + b.block_type.nbytes + factors.block_type.nbytes)
             tma.async_copy_global_to_shared(a, [start + step * 128, row], full, ring[0][0].index(slot))
             tma.async_copy_global_to_shared(b, [column, start + step * 128], full, ring[0][1].index(slot))
-            tma.async_copy_global_to_shared(addends, [start + step * 128], full, ring[0][2].index(slot))
+            tma.async_copy_global_to_shared(factors, [start + step * 128], full, ring[0][2].index(slot))
             count += 1
 
 
 @gluon.jit
-def _transposed(slot: Shared, addends: Shared, SUMS: gl.constexpr) -> gl.tensor:
+def _transposed(slot: Shared, factors: Shared, SUMS: gl.constexpr, LOWER: gl.constexpr) -> gl.tensor:
     """A tile [128, 64], stored as 32 pairs of columns, transposed into a left operand.
 
     Only 16-bit values are transposed as they are loaded, so two columns go as one. That shuffles every 16 rows as
@@ -86,35 +91,50 @@ def _transposed(slot: Shared, addends: Shared, SUMS: gl.constexpr) -> gl.tensor:
     LEFT: gl.constexpr = gl.DotOperandLayout(0, SUMS, 4)
     pairs = slot.load(LOADED)
     pairs = pairs.reshape([8, 2, 4, 2, 32]).permute((4, 0, 2, 1, 3)).reshape([32, 128])
-    addend = addends.load(gl.SliceLayout(0, pairs.type.layout))[None, :]
-    even, odd = gl.inline_asm_elementwise(
-        _PART_AND_LOWER, "=&r,=&r,r,r,r", [pairs, addend], (gl.int8, gl.int8), True, 4
-    )
+    if LOWER:
+        factor = factors.load(gl.SliceLayout(0, pairs.type.layout))[None, :]
+        even, odd = gl.inline_asm_elementwise(
+            _SCALE_AND_PART, "=r,=r,r,r,r,r", [pairs, factor], (gl.int8, gl.int8), True, 4
+        )
+    else:
+        even, odd = gl.inline_asm_elementwise(_PART, "=&r,=&r,r,r", [pairs], (gl.int8, gl.int8), True, 4)
     bits = gl.join(even, odd).reshape([4, 8, 128, 2]).permute((0, 3, 1, 2)).reshape([64, 128])
     return gl.convert_layout(bits.to(gl.float8e4nv, bitcast=True), LEFT)
 
 
 @gluon.jit
+def _sum(
+    ring: Ring, turns: Shared, count: gl.tensor, steps: gl.tensor, LOWER: gl.constexpr, HALF: gl.constexpr
+) -> gl.tensor:
+    COLUMNS: gl.constexpr = ring[0][1].shape[1]
+    SUMS: gl.constexpr = product_layout(COLUMNS, 8)
+    sums = gl.zeros([64, COLUMNS], gl.float32, SUMS)
+    for step in range(steps):
+        slot = take(ring, count + step)
+        pairs = holding(ring[0][0].index(slot), gl.int16).slice(32 * HALF, 32, 1)
+        left = _transposed(pairs, ring[0][2].index(slot), SUMS, LOWER)
+        # The groups take turns, so that one makes its operand during the other's product.
+        mbarrier.wait(turns.index(HALF), (count + step & 1) ^ (1 - HALF))
+        pending = warpgroup_mma(left, ring[0][1].index(slot).permute((1, 0)), sums, is_async=True)
+        arrive(turns.index(1 - HALF))
+        sums = warpgroup_mma_wait(0, [pending])
+        free(ring, count + step)
+    return sums
+
+
+@gluon.jit
 def _multiply(
-    ring: Ring, turns: Shared, out: Tiled, staged: Shared, scale: gl.tensor, work: gl.tuple,
+    ring: Ring, turns: Shared, out: Tiled, staged: Shared, summary: gl.tensor, work: gl.tuple,
     ADD: gl.constexpr, FLIP: gl.constexpr, HALF: gl.constexpr,
 ) -> None:  # fmt: skip
     COLUMNS: gl.constexpr = ring[0][1].shape[1]
-    SUMS: gl.constexpr = product_layout(COLUMNS, 8)
-    count, factor = 0, gl.load(scale)
+    count, factor, shared = 0, gl.load(summary), gl.load(summary + 1) > LARGEST_LONE_SHIFT
     for tile in range(gl.program_id(0), work[0], gl.num_programs(0)):
         matrix, row, column, _, steps = _task(tile, work, COLUMNS)
-        sums = gl.zeros([64, COLUMNS], gl.float32, SUMS)
-        for step in range(steps):
-            slot = take(ring, count + step)
-            pairs = holding(ring[0][0].index(slot), gl.int16).slice(32 * HALF, 32, 1)
-            left = _transposed(pairs, ring[0][2].index(slot), SUMS)
-            # The groups take turns, so that one makes its operand during the other's product.
-            mbarrier.wait(turns.index(HALF), (count + step & 1) ^ (1 - HALF))
-            pending = warpgroup_mma(left, ring[0][1].index(slot).permute((1, 0)), sums, is_async=True)
-            arrive(turns.index(1 - HALF))
-            sums = warpgroup_mma_wait(0, [pending])
-            free(ring, count + step)
+        if shared:  # noqa: SIM108
+            sums = _sum(ring, turns, count, steps, True, HALF)
+        else:
+            sums = _sum(ring, turns, count, steps, False, HALF)
         values = (sums * factor).to(out.dtype).reshape([4, 2, 8, COLUMNS]).permute((0, 2, 1, 3)).reshape([64, COLUMNS])
         write(out, staged, values, matrix, row + 64 * HALF, column, ADD, FLIP)
         count += steps
@@ -123,18 +143,18 @@ def _multiply(
 
 @gluon.jit(do_not_specialize=["tiles", "down", "across", "depth"])
 def _outer_matmul(
-    out: Tiled, a: Tiled, b: Tiled, addends: Tiled, scale: gl.tensor, bounds: gl.tensor,
+    out: Tiled, a: Tiled, b: Tiled, factors: Tiled, summary: gl.tensor, bounds: gl.tensor,
     tiles: int, down: int, across: int, depth: int, STAGES: gl.constexpr, ADD: gl.constexpr, FLIP: gl.constexpr,
 ) -> None:  # fmt: skip
-    slots = slots_for(a, STAGES), slots_for(b, STAGES), slots_for(addends, STAGES)
+    slots = slots_for(a, STAGES), slots_for(b, STAGES), slots_for(factors, STAGES)
     ring, staged = (slots, barriers(STAGES, 1), barriers(STAGES, 2)), staging(out)
     work, turns = (tiles, down, across, depth, bounds), barriers(2, 1)
     fence_async_shared()
     gl.warp_specialize(
         [
-            (_multiply, (ring, turns, out, staged.index(0), scale, work, ADD, FLIP, gl.constexpr(0))),
-            (_multiply, (ring, turns, out, staged.index(1), scale, work, ADD, FLIP, gl.constexpr(1))),
-            (_fetch, (ring, a, b, addends, work)),
+            (_multiply, (ring, turns, out, staged.index(0), summary, work, ADD, FLIP, gl.constexpr(0))),
+            (_multiply, (ring, turns, out, staged.index(1), summary, work, ADD, FLIP, gl.constexpr(1))),
+            (_fetch, (ring, a, b, factors, work)),
         ],
         [4, 1],
         [232, 40],
@@ -143,34 +163,32 @@ def _outer_matmul(
 
 @triton.jit
 def _transpose_shuffled(
-    x: tl.tensor, divisors: tl.tensor, others: tl.tensor, out: tl.tensor, addends: tl.tensor, rows: int, columns: int,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    x: tl.tensor, divisors: tl.tensor, others: tl.tensor, summary: tl.tensor, out: tl.tensor, factors: tl.tensor,
+    rows: int, columns: int, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`(x / divisors).T`, and what divides the other operand by `others`. Every 16 rows go 0 1 8 9 2 3 10 11 4 5 ..."""
+    """The narrower operand, and the wider's factors. Every 16 rows come in the order 0 1 8 9 2 3 10 11 4 5 ..."""
     at = row_numbers(tl.program_id(1), ROWS)
     row = at & -15 | (at & 12) >> 1 | (at & 2) << 2
     column = tl.program_id(0).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     inside, other = (at < rows) & (column < columns), tl.load(others + row, at < rows, 1.0)
-    taken = tl.minimum(other, 4.0)  # from the other operand, which has no subnormals to go to
-    factor = reciprocal(tl.load(divisors + row, at < rows, 1.0) * taken).to(tl.float16)
-    values = tl.load(x + row * columns + column, inside).to(tl.float16) * factor
+    divisor = tl.load(divisors + row, at < rows, 1.0) * tl.where(tl.load(summary + 1) > LARGEST_LONE_SHIFT, 1.0, other)
+    values = tl.load(x + row * columns + column, inside).to(tl.float16) * reciprocal(divisor).to(tl.float16)
     tl.store(out + column * rows + at, values.to(out.dtype.element_ty), inside)
     if tl.program_id(0) == 0:
-        lower = ((other * reciprocal(taken)).to(tl.int32, bitcast=True) >> 23) - 127
-        tl.store(addends + at, 128 - 8 * tl.minimum(lower, 16), at < rows)
+        tl.store(factors + at, reciprocal(other), at < rows)
 
 
 def multiply_transposed(totals: Tensor, a: Fp8, b: Fp8, add: bool, bounds: Tensor | None) -> None:
     """Each matrix of `totals` sums over the rows between two `bounds`; without those, the only one over all rows."""
-    (divisors, scale), flip = row_divisors(a, b), a.shape[1] < b.shape[1]
+    (divisors, summary), flip = row_divisors(a, b), a.shape[1] < b.shape[1]
     wide, narrow = (b, a) if flip else (a, b)
     rows, columns = narrow.shape
-    right, addends = narrow.bits.new_empty(columns, rows), narrow.bits.new_empty(rows, dtype=torch.uint8)
+    right, factors = narrow.bits.new_empty(columns, rows), narrow.bits.new_empty(rows, dtype=torch.float16)
     _transpose_shuffled[blocks(columns, TILE["COLUMNS"]), blocks(rows, TILE["ROWS"])](
-        narrow.bits, divisors[int(not flip)], divisors[int(flip)], right, addends, rows, columns, **TILE
+        narrow.bits, divisors[int(not flip)], divisors[int(flip)], summary, right, factors, rows, columns, **TILE
     )
     width, down, across, programs = tiling(len(totals), wide.shape[1], len(right), totals.device)
     _outer_matmul[(programs,)](
-        results(totals, width, flip), tiled(wide.bits, 128, 128), tiled(right, width, 128), flat(addends, 128),
-        scale, bounds, len(totals) * down * across, down, across, len(a), STAGES[width], add, flip, num_warps=4,
+        results(totals, width, flip), tiled(wide.bits, 128, 128), tiled(right, width, 128), flat(factors, 128),
+        summary, bounds, len(totals) * down * across, down, across, len(a), STAGES[width], add, flip, num_warps=4,
     )  # fmt: skip
