@@ -26,7 +26,7 @@ COMMON = """
     train.steps= train.tokens=100000000 train.global_batch=64 train.micro_batch=32 train.validate_every=100
     train.validation_samples=512 optimizer.lr=1.5e-3 optimizer.warmup_steps=100 train.fp8_head=false
 """
-FP8 = "train.precision=fp8 train.fp8_head=true optimizer.state=bf16"
+FP8 = "train.precision=fp8 train.fp8_head=true optimizer.state=bf16 train.micro_batch=64"
 RUNS = {
     "bf16": "train.precision=bf16",
     "bf16-seed-2": "train.precision=bf16 seed=2",

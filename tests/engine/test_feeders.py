@@ -25,7 +25,7 @@ from archspan.nn.mlp import MLP
 from archspan.nn.norm import RMSNorm
 from archspan.parallel.boxes import Box
 from archspan.parallel.mesh import Mesh
-from archspan.parallel.weight import Weight
+from archspan.parallel.weight import Weight, normal
 from archspan.parallel.world import World
 from tests.reference import random_samples
 from tests.small import GPU, QWEN3, distance, worst
@@ -47,7 +47,7 @@ class Project(Block):
     def __init__(self, name):
         super().__init__()
         self.name, self.writes = name, {name: WIDTH}
-        self.weight = Weight([Box.all_of(f"{name}.projector", (WIDTH, WIDTH))], std=0.02)
+        self.weight = Weight([Box.all_of(f"{name}.projector", (WIDTH, WIDTH))], normal(0.02))
 
     def forward(self, rows, context):
         return {self.name: rows["hidden"] @ self.weight}
@@ -91,7 +91,7 @@ class Fed(LanguageModel):
     frozen = False
 
     def blocks(self, tp, ep):
-        embedding, *layers, head = super().blocks(tp)
+        embedding, *layers, head = super().blocks(tp, ep)
         blocks = [embedding, Add("vision"), *layers, Add("teacher"), head]
         return [block.requires_grad_(not self.frozen) for block in blocks]
 
@@ -160,7 +160,7 @@ def first_step_by_hand():
     for sample in SAMPLES[:7]:
         rows, length = {}, len(sample.tokens)
         for tower, stage in zip(towers, engine.stages.all, strict=True):
-            context = tower.context(Share([sample], length, 1 / targets), stage.cp, world.device)
+            context = tower.context(Share([sample], length, 1 / targets, targets), stage.cp, world.device)
             for block in stage.blocks:
                 rows |= block({name: rows[name] for name in block.reads}, context)
             if tower.name in rows:
