@@ -1,5 +1,6 @@
 """What a data source hands to the engine."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -10,12 +11,21 @@ IGNORED = -100
 
 
 @dataclass(frozen=True)
+class Image:
+    """An image of a sample. The model's processor cuts it into square tiles, and each tile stands for a run of tokens."""
+
+    spans: tuple[range, ...]  # of the sample's tokens, one for each tile
+    pixels: Callable[[], np.ndarray]  # decodes it to [tiles, 3, side, side] float32; safe to call in any thread
+
+
+@dataclass(frozen=True)
 class Sample:
     """One sequence of at most `data.seq_len` tokens, with no padding."""
 
     tokens: np.ndarray  # [length] int64
     targets: np.ndarray  # [length] int64: the token that should follow each one, or IGNORED
     lengths: tuple[int, ...]  # of the spans that attend within themselves; positions start again in each
+    images: tuple[Image, ...] = ()  # in the order of their tokens
 
 
 class Source(Protocol):
