@@ -38,6 +38,8 @@ class DataSettings(Section):
     max_tokens: PositiveInt | None = None
     """Tokens to use from each source. Reading and downloading stop there."""
     fields: FieldSettings = FieldSettings()
+    image_root: str | None = None
+    """The folder that the paths of images start from. Default: the folder of the data file that names them."""
     subset: str | None = None
     """Of a data set on the hub. Default: the one that its card names as the default."""
     split: str | None = None

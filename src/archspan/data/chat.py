@@ -9,9 +9,10 @@ from functools import cached_property
 import numpy as np
 
 from archspan.config.data import DataSettings
+from archspan.data.album import Album
 from archspan.data.cache import cache_folder, fingerprint, remembered
 from archspan.data.indexed import Indexed
-from archspan.data.sample import IGNORED, Sample
+from archspan.data.sample import IGNORED, Image, Sample
 from archspan.errors import InputError
 
 WINDOW = 256
@@ -48,10 +49,11 @@ def pack(lengths: Sequence[int], capacity: int) -> Iterator[list[int]]:
 @dataclass(frozen=True)
 class ChatSource:
     indexed: Indexed  # a sequence for each conversation, as `ChatEncoder` writes them
-    contents: str  # a hash of the whole pair
+    contents: str  # a hash of the whole pair, and of the album
     conversations: range
     data: DataSettings
     where: Callable[[int], str]  # the file and line of a conversation
+    album: Album | None = None
 
     @cached_property
     def fingerprint(self) -> str:
@@ -63,13 +65,19 @@ class ChatSource:
     def __getitem__(self, index: int) -> Sample:
         members, bounds = self._packing
         index = range(len(self))[index]
-        parts = [self._stored(member) for member in members[bounds[index] : bounds[index + 1]]]
+        parts: list[np.ndarray] = []
+        images: list[Image] = []
+        for member in members[bounds[index] : bounds[index + 1]].tolist():
+            part, own = self._stored(member, sum(map(len, parts)))
+            parts.append(part)
+            images += own
         stored = np.concatenate(parts).astype(np.int64)
         targets = np.roll(np.where(stored < 0, IGNORED, stored), -1)
         lengths = tuple(len(part) for part in parts)
         targets[np.cumsum(lengths) - 1] = IGNORED
         tokens = np.where(stored < 0, ~stored, stored)
-        return Sample(tokens, targets, (len(tokens),) if self.data.isolate_documents is False else lengths)
+        spans = (len(tokens),) if self.data.isolate_documents is False else lengths
+        return Sample(tokens, targets, spans, tuple(images))
 
     def split(self, fraction: float) -> tuple["ChatSource", "ChatSource"]:
         """Holds out the last conversations, and at least one."""
@@ -77,9 +85,15 @@ class ChatSource:
         kept, held_out = self.conversations[:-held], self.conversations[-held:]
         return replace(self, conversations=kept), replace(self, conversations=held_out)
 
-    def _stored(self, conversation: int) -> np.ndarray:
-        start = self.indexed.start(conversation)
-        return self.indexed.tokens[start : start + min(int(self.indexed.lengths[conversation]), self.data.seq_len)]
+    @property
+    def _lengths(self) -> np.ndarray:
+        return self.album.lengths if self.album else self.indexed.lengths
+
+    def _stored(self, conversation: int, place: int = 0) -> tuple[np.ndarray, list[Image]]:
+        """What fits a sample of a conversation, and the images in that when it starts at `place`."""
+        start, seq_len = self.indexed.start(conversation), self.data.seq_len
+        stored = self.indexed.tokens[start : start + min(int(self.indexed.lengths[conversation]), seq_len)]
+        return self.album.expand(conversation, stored, seq_len, place) if self.album else (stored, [])
 
     @cached_property
     def _packing(self) -> tuple[np.ndarray, np.ndarray]:
@@ -87,7 +101,10 @@ class ChatSource:
         kept = self._kept()
 
         def compute() -> bytes:
-            groups = list(pack(np.minimum(self.indexed.lengths[kept], self.data.seq_len).tolist(), self.data.seq_len))
+            lengths = self._lengths[kept]
+            for long in np.flatnonzero(lengths > self.data.seq_len):
+                lengths[long] = len(self._stored(int(kept[long]))[0])
+            groups = list(pack(lengths.tolist(), self.data.seq_len))
             members = kept[list(itertools.chain.from_iterable(groups))]
             return np.concatenate([members, np.cumsum([0, *map(len, groups)])]).astype("<i8").tobytes()
 
@@ -96,7 +113,7 @@ class ChatSource:
         return packing[: len(kept)], packing[len(kept) :]
 
     def _kept(self) -> np.ndarray:
-        lengths, seq_len = self.indexed.lengths, self.data.seq_len
+        lengths, seq_len = self._lengths, self.data.seq_len
         if self.data.overlong == "error" and len(long := np.flatnonzero(lengths > seq_len)):
             raise InputError(
                 f"{self.where(int(long[0]))}: this conversation has {lengths[long[0]]:,} tokens, and data.seq_len is "
@@ -110,7 +127,7 @@ class ChatSource:
         if self.data.overlong == "drop":
             log.warning("Dropped %s, which have more than %d tokens.", share, seq_len)
             return np.setdiff1d(every, long)
-        idle = [conversation for conversation in long.tolist() if not (self._stored(conversation)[1:] >= 0).any()]
+        idle = [conversation for conversation in long.tolist() if not (self._stored(conversation)[0][1:] >= 0).any()]
         note = f", and dropped the {len(idle):,} of them that had no answer left" if idle else ""
         log.warning("Truncated %s to %d tokens%s.", share, seq_len, note)
         return np.setdiff1d(every, np.array(idle, int))

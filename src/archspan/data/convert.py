@@ -43,22 +43,23 @@ class Place(NamedTuple):
     pieces: int = 0  # that are done of this row
 
 
-def documents(corpus: Corpus, data: DataSettings) -> Iterator[Text | Conversation]:
+def documents(corpus: Corpus, data: DataSettings, images: bool = False) -> Iterator[Text | Conversation]:
     columns = Columns(data.fields)
     for row in itertools.islice(corpus.rows(), data.limit):
-        yield from read_documents(row, columns)
+        yield from read_documents(row, columns, images)
 
 
-def first_document(corpus: Corpus, data: DataSettings, location: Location) -> Text | Conversation:
+def first_document(corpus: Corpus, data: DataSettings, location: Location, images: bool) -> Text | Conversation:
     """It decides whether the corpus is text or chat."""
-    if (document := next(documents(corpus, data), None)) is None:
+    if (document := next(documents(corpus, data, images), None)) is None:
         raise _empty(location)
     return document
 
 
 class Conversion:
-    def __init__(self, corpus: Corpus, encoder: Encoder, data: DataSettings, location: Location) -> None:
+    def __init__(self, corpus: Corpus, encoder: Encoder, data: DataSettings, location: Location, images: bool) -> None:
         self.corpus, self.encoder, self.data, self.location = corpus, encoder, data, location
+        self.images = images  # whether the model can read them
         choices = data.model_dump(include={"fields", "limit", "max_tokens"}, exclude_defaults=True)
         self.key = fingerprint(VERSION, corpus.fingerprint(cache_folder(data)), encoder.fingerprint, choices)
 
@@ -96,7 +97,7 @@ class Conversion:
             for number, row in enumerate(file.rows(partial(on_read, index))):
                 if (index, number) >= (start.file, start.row):
                     skip = start.pieces if (index, number) == (start.file, start.row) else 0
-                    for count, piece in enumerate(self._row_pieces(read_documents(row, columns)), 1):
+                    for count, piece in enumerate(self._row_pieces(read_documents(row, columns, self.images)), 1):
                         if count > skip:
                             yield piece, (index, before, number, count)
                 if before + number + 1 == limit:

@@ -1,11 +1,13 @@
 """Rows to what they hold: plain text, or conversations in the form that chat templates take."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from archspan.config.data import FieldSettings
+from archspan.data.marks import IMAGE_PARTS, PART, image_file, part_file, place_images
 from archspan.data.rows import MAX_ROW, Row, require_unicode, too_long
 from archspan.errors import InputError
 
@@ -22,7 +24,8 @@ USUAL_NAMES = {
     "instances": ("instances",),
     "history": ("history",),
     "turns": ("turns",),
-    "image": ("image", "images"),
+    "image": ("image",),
+    "images": ("images",),
 }
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -44,6 +47,7 @@ class Conversation:
     messages: list[Message]
     learned: list[int]  # the assistant's turns that are in the loss
     tools: list[dict[str, Any]] | None
+    images: tuple[str, ...] = ()  # the file of each mark in the turns, as the row names it
 
 
 class Columns:
@@ -96,19 +100,27 @@ class Columns:
         return plan
 
 
-def read_documents(row: Row, columns: Columns) -> list[Text] | list[Conversation]:
-    """One document, but for Self-Instruct's rows, which have one for each of their `instances`."""
+def read_documents(row: Row, columns: Columns, images: bool = False) -> list[Text] | list[Conversation]:
+    """One document, but for Self-Instruct's rows, which have one for each of their `instances`.
+
+    `images` says whether the model can read them.
+    """
     if isinstance(row.value, Iterator):
         return [Text(row.where, row.value)]
     found, where = columns.of(row), row.where
     if "messages" in found:
-        return [_conversation([], as_list(found["messages"], "the conversation", where), found, where)]
+        return [_conversation([], as_list(found["messages"], "the conversation", where), found, where, images)]
     if "instances" in found and "prompt" in found:
         instances = as_list(found["instances"], "instances", where)
-        return [_exchange(found | Columns(FieldSettings()).of(Row(where, each)), where) for each in instances]
+        return [_exchange(found | Columns(FieldSettings()).of(Row(where, each)), where, images) for each in instances]
     if "completion" in found and found.keys() & {"prompt", "input"}:
-        return [_exchange(found, where)]
+        return [_exchange(found, where, images)]
     if "text" in found:
+        if images and _listed_images(found, where):
+            raise InputError(
+                f"{where}: this row has an image and plain text, and only conversations can have images. "
+                "Write it as a conversation, or set data.fields.text to train on the text alone."
+            )
         return [Text(where, [as_text(found["text"], "the text", where)])]
     filled = [name for name, value in row.value.items() if value is not None]
     raise InputError(
@@ -133,8 +145,11 @@ def as_list(value: Any, what: str, where: str) -> list[Any]:
     return value
 
 
-def as_message(turn: Any, where: str) -> Message:
-    """From OpenAI's `role` and `content`, or ShareGPT's `from` and `value`."""
+def as_message(turn: Any, where: str, files: list[str | None] | None = None) -> Message:
+    """From OpenAI's `role` and `content`, or ShareGPT's `from` and `value`.
+
+    Image parts are refused without `files`, which gets what each of them names.
+    """
     turn = {key.lower(): value for key, value in _as_object(turn, "a turn", where).items() if value is not None}
     speaker = str(turn.pop("role", None) or turn.pop("from", None)).strip().lower()
     if speaker not in ROLES:
@@ -150,9 +165,7 @@ def as_message(turn: Any, where: str) -> Message:
         turn["tool_calls"] = [_tool_call(call, where) for call in (calls if isinstance(calls, list) else [calls])]
         content = content or ""
     if isinstance(content, list):
-        if not all(isinstance(part, dict) and part.get("type") == "text" for part in content):
-            raise InputError(f"{where}: a turn has content other than text, which a language model cannot read.")
-        content = "".join(as_text(part.get("text"), "a turn's text", where) for part in content)
+        content = "".join(_part(part, where, files) for part in content)
     elif isinstance(content, dict) and ROLES[speaker] == "tool":
         content = json.dumps(content, ensure_ascii=False)
     return {"role": ROLES[speaker], "content": as_text(content, "a turn's content", where), **turn}
@@ -163,7 +176,26 @@ def user_turn(found: dict[str, Any], where: str) -> str:
     return "\n\n".join(part for part in parts if part.strip())
 
 
-def _exchange(found: dict[str, Any], where: str) -> Conversation:
+def _part(part: Any, where: str, files: list[str | None] | None) -> str:
+    kind = part.get("type") if isinstance(part, dict) else None
+    if kind == "text":
+        return as_text(part.get("text"), "a turn's text", where)
+    if files is None:
+        raise InputError(f"{where}: a turn has content other than text, which a language model cannot read.")
+    if kind not in IMAGE_PARTS:
+        raise InputError(f"{where}: a turn has content other than text and images: {part!r:.60}. Remove it.")
+    files.append(part_file(part, where))
+    return PART
+
+
+def _listed_images(found: dict[str, Any], where: str) -> list[Any]:
+    listed = found.get("image") or found.get("images") or []
+    if isinstance(listed, str) and re.match(r'\[\s*["{\]]', listed):
+        return as_list(listed, "the images", where)
+    return listed if isinstance(listed, list) else [listed]
+
+
+def _exchange(found: dict[str, Any], where: str, images: bool) -> Conversation:
     """A prompt and its completion, each a string or a list of turns."""
     prompt, completion = found.get("prompt"), found.get("completion")
     if not isinstance(prompt, list):
@@ -175,14 +207,15 @@ def _exchange(found: dict[str, Any], where: str) -> Conversation:
         for earlier in as_list(found.get("history") or [], "history", where)
         for role, content in zip(("user", "assistant"), as_list(earlier, "each of history", where), strict=False)
     ]
-    return _conversation(history + prompt, completion, found, where)
+    return _conversation(history + prompt, completion, found, where, images)
 
 
-def _conversation(given: list[Any], turns: list[Any], found: dict[str, Any], where: str) -> Conversation:
+def _conversation(given: list[Any], turns: list[Any], found: dict[str, Any], where: str, images: bool) -> Conversation:
     """The assistant's turns among `given` are context only."""
-    if found.get("image"):
+    if (listed := _listed_images(found, where)) and not images:
         raise InputError(f"{where}: this conversation has an image, which a language model cannot read.")
-    messages = [as_message(turn, where) for turn in given + turns]
+    of_parts: list[str | None] = []
+    messages = [as_message(turn, where, of_parts if images else None) for turn in given + turns]
     if found.get("system") and not any(message["role"] == "system" for message in messages):
         messages.insert(0, {"role": "system", "content": as_text(found["system"], "the system prompt", where)})
     own = range(len(messages) - len(turns), len(messages))
@@ -190,7 +223,8 @@ def _conversation(given: list[Any], turns: list[Any], found: dict[str, Any], whe
     if not learned:
         raise InputError(f"{where}: the conversation has no assistant's turn to learn from. Add one or remove the row.")
     tools = [_function(tool, "a tool", where) for tool in as_list(found.get("tools") or [], "tools", where)]
-    return Conversation(where, messages, learned, tools or None)
+    files = place_images(messages, of_parts, [image_file(each, where) for each in listed], where) if images else []
+    return Conversation(where, messages, learned, tools or None, tuple(files))
 
 
 def _tool_call(call: Any, where: str) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from archspan.data.cache import fingerprint
 from archspan.data.documents import Conversation, Text
 from archspan.data.indexed import token_dtype
 from archspan.data.template import ChatTemplate
+from archspan.data.tokenizer import begin_tokens
 from archspan.errors import InputError
 
 if TYPE_CHECKING:
@@ -61,8 +62,7 @@ class TextEncoder(_Encoder):
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", split_special_tokens: bool) -> None:
         super().__init__(tokenizer, split_special_tokens)
         self.dtype = token_dtype(self.vocab_size)
-        probe = tokenizer("a", return_special_tokens_mask=True)
-        self.begin: list[int] = probe["input_ids"][: [*probe["special_tokens_mask"], 0].index(0)]
+        self.begin = begin_tokens(tokenizer)
         self.fingerprint = fingerprint(self._rules, self.begin, self.end, split_special_tokens)
 
     def pieces(self, document: Text) -> Iterator[Piece]:
@@ -112,6 +112,10 @@ class ChatEncoder(_Encoder):
         self.template = template
         self.dtype = np.dtype("<i4")
         self.fingerprint = fingerprint(self._rules, template.source, template.tokenizer.special_tokens_map)
+        # A processor, unlike a tokenizer, adds the begin token to a conversation whose template wrote none.
+        self.begin = begin_tokens(template.tokenizer) if template.image_token else []
+        if template.image_token:
+            self.fingerprint = fingerprint(self.fingerprint, template.image_token, self.begin)
 
     def pieces(self, document: Conversation) -> Iterator[Piece]:
         text, spans = self.template.render(document)
@@ -126,4 +130,5 @@ class ChatEncoder(_Encoder):
         learned = np.zeros(len(ids), bool)
         for start, end in piece.spans:
             learned |= (ends > start) & (starts < end)
-        return np.where(learned, ids, ~ids).tolist()
+        begin = [] if ids[: len(self.begin)].tolist() == self.begin else self.begin
+        return [~token for token in begin] + np.where(learned, ids, ~ids).tolist()

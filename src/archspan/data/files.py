@@ -44,6 +44,7 @@ class RowFile:
     name: str
     size: int
     rows: Callable[[Callable[[int], None]], Iterator[Row]]  # takes a function that hears how many bytes are read
+    folder: Path | None = None  # that it lies in, if it is a local file
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,10 @@ def find_files(location: Location) -> Corpus | list[Path]:
             f"{location.key}: {location.path} has both indexed data ({prefixes[0].name}) and text ({others[0].name}), "
             "which may be the same twice. Choose with a glob, such as *.idx, or blend them."
         )
-    files = [RowFile(str(path), path.stat().st_size, partial(read_rows, path, str(path))) for path in others]
+    files = [
+        RowFile(str(path), path.stat().st_size, partial(read_rows, path, str(path)), path.absolute().parent)
+        for path in others
+    ]
     formats = [format_of(path.name) for path in others]
     return Corpus(files, lambda cache: fingerprint(hash_files(others, cache), formats))
 

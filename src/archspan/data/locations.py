@@ -49,6 +49,8 @@ def absolute_paths(data: DataSettings) -> DataSettings:
         update["validation"] = _absolute(data.validation)
     if data.cache:
         update["cache"] = str(Path(data.cache).expanduser().absolute())
+    if data.image_root:
+        update["image_root"] = str(Path(data.image_root).expanduser().absolute())
     if data.chat_template and os.path.exists(Path(data.chat_template).expanduser()):  # noqa: PTH110
         update["chat_template"] = _absolute(data.chat_template)
     return data.model_copy(update=update)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from archspan.config.data import DataSettings
+from archspan.data.album import Album
 from archspan.data.cache import build_once, cache_folder, fingerprint, hash_files
 from archspan.data.chat import ChatSource
 from archspan.data.combine import Joined
@@ -19,6 +20,7 @@ from archspan.data.convert import Conversion, Encoder, documents, first_document
 from archspan.data.documents import Text
 from archspan.data.encoders import ChatEncoder, TextEncoder
 from archspan.data.files import HUB, Corpus, Location, RowFile, find_files
+from archspan.data.images import Imaging
 from archspan.data.indexed import Indexed, pair
 from archspan.data.rows import Row
 from archspan.data.sample import Sample, Source
@@ -103,8 +105,15 @@ def source_name(path: str) -> str | None:
 class Opener:
     """Opens the paths of one job, which share a tokenizer."""
 
-    def __init__(self, data: DataSettings, tokenizer: Callable[[], "PreTrainedTokenizerBase"], vocab_size: int) -> None:
+    def __init__(
+        self,
+        data: DataSettings,
+        tokenizer: Callable[[], "PreTrainedTokenizerBase"],
+        vocab_size: int,
+        imaging: Imaging | None = None,
+    ) -> None:
         self.data, self._load_tokenizer, self.vocab_size = data, tokenizer, vocab_size
+        self.imaging = imaging
         self._chat_encoder: ChatEncoder | None = None
         self.unchecked: list[Stretch] = []  # what is opened and may have ids beyond the vocabulary
 
@@ -129,9 +138,9 @@ class Opener:
         return found
 
     def conversion(self, corpus: Corpus, location: Location) -> Conversion:
-        first = first_document(corpus, self.data, location)
+        first = first_document(corpus, self.data, location, images := self.imaging is not None)
         encoder: Encoder = self._text_encoder if isinstance(first, Text) else self._chat(first.where)
-        return Conversion(corpus, encoder, self.data, location)
+        return Conversion(corpus, encoder, self.data, location, images)
 
     @cached_property
     def tokenizer(self) -> "PreTrainedTokenizerBase":
@@ -145,7 +154,8 @@ class Opener:
         if self._chat_encoder is None:
             name = self.data.chat_template
             source = load_chat_template(name) if name else self.tokenizer.chat_template
-            self._chat_encoder = ChatEncoder(ChatTemplate(self.tokenizer, source, where))
+            image_token = self.imaging.token(self.tokenizer) if self.imaging else None
+            self._chat_encoder = ChatEncoder(ChatTemplate(self.tokenizer, source, where, image_token))
         return self._chat_encoder
 
     def _tokenized(self, corpus: Corpus, location: Location) -> Source:
@@ -160,9 +170,14 @@ class Opener:
             return self._text(indexed, contents, len(indexed.tokens), location)
 
         def where(conversation: int) -> str:
-            return next(itertools.islice(documents(corpus, self.data), conversation, None)).where
+            return next(itertools.islice(documents(corpus, self.data, conversion.images), conversation, None)).where
 
-        return ChatSource(indexed, contents, range(indexed.documents), self.data, where)
+        album = Album(conversion, indexed, self.imaging, self.tokenizer, where) if self.imaging else None
+        if album is None or not album.paths:
+            return ChatSource(indexed, contents, range(indexed.documents), self.data, where)
+        # The conversion counted one token for each image.
+        count = int(np.searchsorted(np.cumsum(album.lengths), self.data.max_tokens or ENDLESS, "right"))
+        return ChatSource(indexed, fingerprint(contents, album.fingerprint), range(count), self.data, where, album)
 
     def _indexed(self, prefixes: list[Path], location: Location) -> Source:
         rows, tokens = self.data.limit or ENDLESS, self.data.max_tokens or ENDLESS

@@ -11,6 +11,7 @@ from archspan.config.data import DataSettings
 from archspan.data.cache import cache_folder, fingerprint
 from archspan.data.combine import Checked, Joined, split
 from archspan.data.files import Corpus, Location
+from archspan.data.images import Imaging
 from archspan.data.locations import absolute_paths, training_locations
 from archspan.data.order import Blend, permuted
 from archspan.data.sample import Sample, Source
@@ -74,10 +75,18 @@ class Stream:
 
 
 def open_data(
-    data: DataSettings, *, tokenizer: Callable[[], "PreTrainedTokenizerBase"], vocab_size: int, seed: int
+    data: DataSettings,
+    *,
+    tokenizer: Callable[[], "PreTrainedTokenizerBase"],
+    vocab_size: int,
+    seed: int,
+    imaging: Imaging | None = None,
 ) -> Data:
-    """Tokenizes what isn't yet in the cache, and refuses bad input. Calls `tokenizer` only if a source needs it."""
-    opener, training = Opener(data, tokenizer, vocab_size), training_locations(data)
+    """Tokenizes what isn't yet in the cache, and refuses bad input. Calls `tokenizer` only if a source needs it.
+
+    Without `imaging`, a conversation with an image is refused.
+    """
+    opener, training = Opener(data, tokenizer, vocab_size, imaging), training_locations(data)
     held_apart = []
     if isinstance(data.validation, str):
         held_apart.append(Location(data.validation, "data.validation", data.subset, data.validation_split))

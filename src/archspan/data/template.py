@@ -10,10 +10,11 @@ import copy
 import re
 from dataclasses import replace
 from datetime import datetime
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from archspan.data.documents import Conversation, Message
+from archspan.data.marks import PART, as_parts, as_string
 from archspan.data.rows import require_unicode
 from archspan.errors import InputError
 
@@ -33,11 +34,19 @@ class _Turn(NamedTuple):
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", source: str | dict[str, str] | None, where: str) -> None:
+    def __init__(
+        self,
+        tokenizer: "PreTrainedTokenizerBase",
+        source: str | dict[str, str] | None,
+        where: str,
+        image_token: str | None = None,
+    ) -> None:
+        """With an `image_token`, turns may have marks for images, and the text has that token once for each."""
         if not source:
             raise InputError(f"{where}: this is a conversation, but the tokenizer has no chat template. {CURE}")
-        self.tokenizer, self.source = tokenizer, source
+        self.tokenizer, self.source, self.image_token = tokenizer, source, image_token
         question = Conversation(where, [{"role": "user", "content": "?"}], [], None)
+        self._in_parts = image_token is not None and self._takes_parts(question, image_token)
         prompt = self._render(question, question.messages, add_generation_prompt=True)
         before, after = self._around(question, 1)
         # What the template writes between its generation prompt and an answer, such as an empty thought.
@@ -49,6 +58,11 @@ class ChatTemplate:
         """The text, and the span of characters of each learned turn, its end of turn included."""
         text = require_unicode(self._render(conversation, conversation.messages), conversation.where)
         self._require_whole(conversation, text)
+        if self.image_token and (count := text.count(self.image_token)) != len(conversation.images):
+            raise InputError(
+                f"{conversation.where}: under the chat template, this conversation has {self.image_token} {count} "
+                f"times for {len(conversation.images)} images. Remove that token from its text, or else: {CURE}"
+            )
         turns: list[_Turn] = []
         for number in conversation.learned:
             try:
@@ -67,6 +81,19 @@ class ChatTemplate:
             spans.append((start + added, end + added + len(closing)))
             added += len(closing)
         return text, spans
+
+    def prompt(self, messages: list[Message], where: str) -> str:
+        """The text that the assistant's next turn follows."""
+        return self._render(Conversation(where, messages, [], None), messages, add_generation_prompt=True)
+
+    def _takes_parts(self, question: Conversation, image_token: str) -> bool:
+        """A vision-language model's template writes the image token for an image part. A language model's fails on
+        a list of parts, prints it, or leaves the image out."""
+        try:
+            text = self._apply(question, [{"role": "user", "content": as_parts(PART + MARKER)}], False)
+        except InputError:
+            return False
+        return text.count(image_token) == text.count(MARKER) == 1
 
     def _require_whole(self, conversation: Conversation, text: str) -> None:
         """Renders it with a mark on each tool call and on all that the assistant hears, and looks for the marks."""
@@ -120,6 +147,12 @@ class ChatTemplate:
         return before, after[0]
 
     def _render(self, conversation: Conversation, messages: list[Message], add_generation_prompt: bool = False) -> str:
+        if (token := self.image_token) is not None:
+            shaped = as_parts if self._in_parts else partial(as_string, image_token=token)
+            messages = [message | {"content": shaped(message["content"])} for message in messages]
+        return self._apply(conversation, messages, add_generation_prompt)
+
+    def _apply(self, conversation: Conversation, messages: list[Message], add_generation_prompt: bool) -> str:
         source = self.source
         if isinstance(source, dict):
             source = source.get("tool_use" if conversation.tools and "tool_use" in source else "default", "")

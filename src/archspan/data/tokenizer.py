@@ -1,5 +1,6 @@
 """Tokenizers and chat templates, by the names that settings give them."""
 
+import json
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -42,7 +43,19 @@ def load_tokenizer(
         raise InputError(f"{key}: the tokenizer of {name} doesn't load ({error}). {cure}") from None
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise InputError(f"{key}: the tokenizer of {name} isn't one of the tokenizers library. {cure}")
+    # A processor's template, which transformers doesn't give to the tokenizer.
+    if (path := folder / "chat_template.json").is_file() and not (folder / "chat_template.jinja").is_file():
+        try:
+            tokenizer.chat_template = json.loads(path.read_bytes())["chat_template"]
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            raise InputError(f"{key}: {path} holds no chat template ({error!r}). Mend or remove it.") from None
     return tokenizer
+
+
+def begin_tokens(tokenizer: "PreTrainedTokenizerBase") -> list[int]:
+    """What the tokenizer puts in front of a text."""
+    probe = tokenizer("a", return_special_tokens_mask=True)
+    return probe["input_ids"][: [*probe["special_tokens_mask"], 0].index(0)]
 
 
 def load_chat_template(name: str) -> str | dict[str, str]:
