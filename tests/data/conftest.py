@@ -23,3 +23,8 @@ def gpt2():
 @pytest.fixture(scope="session")
 def smollm():
     return downloaded("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.fixture(scope="session")
+def smolvlm_tokenizer():
+    return downloaded("HuggingFaceTB/SmolVLM-256M-Instruct")

@@ -92,8 +92,8 @@ class Album:
                     raise self._bad(number, f"the image {path} has no folder to lie in. Set data.image_root.")
         return paths
 
-    def _of_each(self, look: Callable[[str], tuple[int, int, int]]) -> bytes:
-        """Three numbers for each image."""
+    def _of_each(self, look: Callable[[str], tuple[int, ...]]) -> bytes:
+        """The numbers that `look` gives for each image, as int64."""
 
         def task(start: int) -> bytes:
             found = []

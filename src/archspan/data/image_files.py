@@ -25,11 +25,11 @@ class Header(NamedTuple):
     digest: int  # of the file's size and three excerpts, in 63 bits
 
 
-def stamp(path: str) -> tuple[int, int, int]:
+def stamp(path: str) -> tuple[int, ...]:
     """What changes when the file does."""
     with _reading(path):
         stat = os.stat(path)  # noqa: PTH116, Path doubles the time, and every start does this for every image
-    return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+    return stat.st_ino % (1 << 63), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 
 def read_header(path: str) -> Header:

@@ -3,7 +3,9 @@
 The tokens follow from an image's height and width, so samples are packed and dealt out with no image decoded.
 """
 
+import importlib
 import json
+import math
 import re
 import threading
 from collections.abc import Callable, Sequence
@@ -59,19 +61,32 @@ class Imaging:
 
     def token(self, tokenizer: "PreTrainedTokenizerBase") -> str:
         """How the image token is spelled."""
-        if (token := tokenizer.added_tokens_decoder.get(self.image_token_id)) is None:
+        token = str(tokenizer.added_tokens_decoder.get(self.image_token_id, ""))
+        if tokenizer.encode(f"a{token}{token}a", add_special_tokens=False).count(self.image_token_id) != 2 or not token:
             raise InputError(
-                f"model.tokenizer: the model's image token has the id {self.image_token_id}, which is none of this "
-                "tokenizer's added tokens. Use the model's own tokenizer."
+                f"model.tokenizer: the model's image token has the id {self.image_token_id}, which this tokenizer "
+                "doesn't have as an added token that it finds anywhere in a text. Use the model's own tokenizer."
             )
-        return token.content
+        return token
 
     def grid(self, height: int, width: int) -> Grid:
-        if self.model_type == "llava":
+        """The processor's own `get_number_of_image_patches` errs unless the longer side comes to whole tiles."""
+        if self.model_type == "llava" or not (processor := self._processor).do_image_splitting:
             return 0, 0
-        unresized = {} if self._processor.do_resize else {"size": {"longest_edge": max(height, width)}}
-        _, rows, columns = self._processor.get_number_of_image_patches(height, width, unresized)
-        return rows, columns
+        from transformers.models.idefics3.image_processing_pil_idefics3 import get_resize_output_image_size
+
+        if processor.do_resize and processor.size.longest_edge:
+            height, width = get_resize_output_image_size(
+                np.broadcast_to(0, (height, width)), processor.size.longest_edge
+            )
+        elif processor.do_resize:
+            height, width = processor.size.height, processor.size.width
+        # The longer side is stretched to whole tiles, and the shorter follows it and is rounded up.
+        side, aspect = processor.max_image_size["longest_edge"], width / height
+        along = math.ceil(max(height, width) / side)
+        across = math.ceil(int(along * side / aspect if width >= height else along * side * aspect) / side)
+        rows, columns = (across, along) if width >= height else (along, across)
+        return (rows, columns) if along > 1 else (0, 0)
 
     def run(self, tokenizer: "PreTrainedTokenizerBase", grid: Grid) -> Run:
         text = tile = self.token(tokenizer) * self.tokens_per_tile
@@ -89,7 +104,11 @@ class Imaging:
             picture = decode(path)
         except BadImage as error:
             raise InputError(f"{where()}: {error}") from None
-        values = np.asarray(self._processor(images=[picture])["pixel_values"], np.float32)
+        processor = self._processor
+        try:
+            values = np.asarray(processor(images=[picture])["pixel_values"], np.float32)
+        except ValueError as error:
+            raise InputError(f"{where()}: the model's processor refuses the image {path} ({error}).") from None
         tiles = values.reshape(-1, *values.shape[-3:])
         if self.grid(picture.height, picture.width) != grid or len(tiles) != grid[0] * grid[1] + 1:
             raise InputError(
@@ -156,6 +175,8 @@ class Imaging:
     def _processor(self) -> Any:
         family, settings = self._settings
         with _LOADING:
-            import transformers
-
-            return getattr(transformers, f"{family}ImageProcessorPil").from_dict(dict(settings))
+            # In transformers 5.17, the top-level name of Idefics3's asks for torchvision, which it never uses.
+            module = importlib.import_module(
+                f"transformers.models.{family.lower()}.image_processing_pil_{family.lower()}"
+            )
+            return getattr(module, f"{family}ImageProcessorPil").from_dict(dict(settings))

@@ -12,7 +12,7 @@ IGNORED = -100
 
 @dataclass(frozen=True)
 class Image:
-    """An image of a sample. The model's processor cuts it into square tiles, and each tile stands for a run of tokens."""
+    """An image of a sample. The model's processor cuts it into square tiles, and each stands for a run of tokens."""
 
     spans: tuple[range, ...]  # of the sample's tokens, one for each tile
     pixels: Callable[[], np.ndarray]  # decodes it to [tiles, 3, side, side] float32; safe to call in any thread
