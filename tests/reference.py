@@ -14,7 +14,7 @@ from archspan.config.load import load_settings
 from archspan.config.rules import Placement
 from archspan.data.sample import Sample
 from archspan.data.tokenizer import load_tokenizer
-from archspan.engine.engine import Engine, language_model
+from archspan.engine.engine import Engine, towers_of
 from archspan.jobs.rendezvous import choose_device
 from archspan.parallel.world import World
 from tests.small import whole
@@ -44,7 +44,9 @@ def as_in_files(model, tensors):
 
 
 def gradients_of(model):
-    return as_in_files(model, {name: weight.grad for name, weight in model.named_parameters()})
+    return as_in_files(
+        model, {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
+    )
 
 
 def random_samples(lengths, vocabulary=257):
@@ -70,7 +72,7 @@ def open_engine(overrides, checkpoint=None):
     settings, world = load_settings(None, {"train.precision": "fp32"} | overrides), World(choose_device(0))
     model = open_model(settings.model, settings.seed)
     placement = Placement(model.decoder.sizes, settings.layout, 1, 1)
-    engine = Engine([language_model(model.decoder, settings, placement, world.device)], settings, world)
+    engine = Engine(towers_of(model.decoder, settings, placement, world.device), settings, world)
     engine.load(model.weights(), checkpoint)
     return engine
 

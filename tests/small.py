@@ -70,6 +70,18 @@ NEMOTRON_H = QWEN3 | {
     "moe_intermediate_size": 32,
     "moe_shared_expert_intermediate_size": 64,
 }
+ENCODER = {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "image_size": 16,
+    "patch_size": 4,
+}
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}a:{% endif %}"
+)
 WORDS = "the quick brown fox jumps over a lazy dog and then runs far away to sleep under green trees".split()  # noqa: SIM905
 
 

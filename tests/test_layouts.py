@@ -13,7 +13,10 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 import archspan
+from archspan.config.load import load_settings
 from archspan.data.tokenizer import load_tokenizer
+from archspan.jobs.inputs import open_inputs
+from tests.pictures import save_halves, write_captions
 from tests.small import (
     GPU,
     GRANITE_MOE,
@@ -21,6 +24,7 @@ from tests.small import (
     NEMOTRON_H,
     QWEN3,
     QWEN3_MOE,
+    TEMPLATE,
     column,
     distance,
     run_settings,
@@ -125,6 +129,42 @@ SPARSE = {
 }
 WIDE_HEADS = QWEN3 | {"head_dim": 64}  # which Hopper's own attention takes
 HYBRID, STACKED = {"config": NEMOTRON_H, "train__balance_loss": 0.1}, {"config": GRANITE_MOE}
+# Ranks of the encoder's own first, then shared ones; every ring ends in one process.
+PICTURES = """
+    2 vision.ranks=1
+    4 vision.ranks=2
+    4 vision.ranks=2 vision.tp=2 pp=2 micro_batch=1
+    4 vision.ranks=2 vision.pp=2 tp=2 micro_batch=1
+    4 vision.ranks=3 shard=full
+    5 vision.ranks=3
+    8 vision.ranks=4
+    8 vision.ranks=2 tp=2
+    8 vision.ranks=2 pp=2 micro_batch=1
+    8 vision.ranks=4 vision.tp=2 vision.pp=2 cp=2 shard=full recompute=full
+    2
+    2 vision.pp=2 pp=2 micro_batch=1
+    4 tp=4 vision.tp=2 recompute=selective
+    4 cp=2 vision.tp=4
+    4 pp=2 vp=2 shard=full micro_batch=1
+    4 vision.pp=2 micro_batch=1
+    8 tp=2 pp=2 cp=2 vision.pp=2 micro_batch=1
+"""
+SOME_PICTURES = """
+    4 vision.ranks=2 vision.pp=2 pp=2 micro_batch=1
+    4 tp=2 vision.tp=4 shard=full
+"""
+EXPERT_PICTURES = """
+    4 vision.ranks=2 ep=2
+    4 ep=4 cp=2 vision.tp=2
+"""
+FREEZES = [
+    ("vision",),
+    ("projector",),
+    ("language",),
+    ("vision", "projector"),
+    ("vision", "language"),
+    ("projector", "language"),
+]
 RINGS = {
     "fp32": (EVERY_KIND, {}, EXACT),
     "fp32-thirds": (THIRDS, {"config": LLAMA, "data__isolate_documents": False}, EXACT),
@@ -153,6 +193,18 @@ RINGS = {
     "hybrid-bf16": (MIXED_EXPERTS, HYBRID | {"train__precision": "bf16", "optimizer__state": "bf16"}, ROUTED_BF16),
     "hybrid-fp8": (MIXED_EXPERTS, HYBRID | {"train__precision": "fp8"}, FP8),
     "stacked-fp8-lora": (MIXED_EXPERTS, STACKED | {"train__precision": "fp8", "lora__rank": 4}, FP8_ADAPTER),
+    "pictures-fp32": (PICTURES, {"pictures": (QWEN3, 0.6)}, EXACT),
+    "pictures-fp32-rare": (SOME_PICTURES, {"pictures": (QWEN3, 0.04), "train__global_batch": 3}, EXACT),
+    "pictures-fp32-experts-muon": (EXPERT_PICTURES, {"pictures": (QWEN3_MOE, 0.6), "optimizer__name": "muon"}, EXACT),
+    "pictures-fp32-lora": (SOME_PICTURES, {"pictures": (QWEN3, 0.6), "lora__rank": 4}, EXACT),
+    **{
+        f"pictures-fp32-frozen-{'-'.join(frozen)}": (
+            SOME_PICTURES,
+            {"pictures": (QWEN3, 0.6), "model__freeze": frozen},
+            EXACT,
+        )
+        for frozen in FREEZES
+    },
 }
 
 
@@ -170,10 +222,7 @@ def chat(tmp_path_factory):
     """Conversations, so that samples differ in their rows and in their targets."""
     folder, draw = tmp_path_factory.mktemp("chat"), random.Random(0)
     tokenizer = load_tokenizer("bytes")
-    tokenizer.chat_template = (
-        "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}{{ eos_token }}{% endfor %}"
-        "{% if add_generation_prompt %}a:{% endif %}"
-    )
+    tokenizer.chat_template = TEMPLATE
     tokenizer.save_pretrained(folder / "tokenizer")
     turns = ([{"role": role, "content": sentence(draw, 2)} for role in ("user", "assistant")] for _ in range(200))
     (folder / "chat.jsonl").write_text("".join(json.dumps({"messages": messages}) + "\n" for messages in turns))
@@ -208,6 +257,10 @@ def measured_run(out, documents, steps, **options):
 def test_every_layout_of_a_ring_matches_one_process(ring, pool, documents, chat, tmp_path):
     table, options, tolerances = RINGS[ring]
     options = {key: value for key, value in options.items() if key != "chat"} | (chat if "chat" in options else {})
+    if "pictures" in options:
+        language, share = options.pop("pictures")
+        captions = {"config": {}, "data__path": str(write_captions(tmp_path, share)), "data__seq_len": 96}
+        options |= save_halves(tmp_path, language) | captions
     layouts = [layout for layout in map(parse, table.strip().splitlines()) if layout[0] <= MOST_RANKS]
     steps = STEPS_EACH * (len(layouts) + 1)
     pool.run(1, archspan.train, None, measured_run(tmp_path / "alone", documents, steps, **options))
@@ -221,6 +274,9 @@ def test_every_layout_of_a_ring_matches_one_process(ring, pool, documents, chat,
             exported = load_file(tmp_path / "model/model.safetensors")
             assert all(exported[name].equal(tensor.float()) for name, tensor in stored(run["out"]).items())
     assert_same_run(tmp_path / "ring", tmp_path / "alone", tolerances)
+    if ring.endswith("rare"):
+        stream = open_inputs(load_settings(None, run)).data.stream()
+        assert {any(stream[3 * step + i].images for i in range(3)) for step in range(steps)} == {False, True}
     if options.get("config") is SPARSE["config"]:
         assert max(column(tmp_path / "ring", "expert_load_min")) == 0
 

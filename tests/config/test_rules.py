@@ -6,17 +6,27 @@ from archspan.config.rules import RULES, Placement, Sizes, check_layout
 from archspan.config.schema import LayoutSettings
 from archspan.parallel.mesh import Mesh
 from tests.jobs.running import refusal
-from tests.small import NEMOTRON_H, QWEN3, QWEN3_MOE, run_settings
+from tests.small import ENCODER, NEMOTRON_H, QWEN3, QWEN3_MOE, run_settings
 
 CONFIG = QWEN3 | {"num_hidden_layers": 3, "num_attention_heads": 12, "num_key_value_heads": 4, "intermediate_size": 50}
 OPTIONS = {
     "fp8": {"config": QWEN3 | {"intermediate_size": 48}, "train__precision": "fp8"},
+    "encoder": {
+        "config": {
+            "model_type": "llava",
+            "image_token_index": 260,
+            "text_config": QWEN3,
+            "vision_config": ENCODER | {"model_type": "clip_vision_model"},
+        }
+    },
     "mamba": {"config": NEMOTRON_H | {"n_groups": 2}},
     "expert": {"config": QWEN3_MOE},
 }
 
 # The ranks, the layout, and the numbers that the message must give.
 BROKEN = {
+    "encoder_has_its_ranks": (2, {"vision": {"ranks": 2}}, "leaves the language model none of ranks = 2"),
+    "encoder_splits_evenly": (3, {"vision": {"pp": 3}}, "3 stages are more than the 2 layers that the encoder runs"),
     "ranks_fill_the_layout": (3, {"tp": 2}, "2 x 1 x 1 = 2 does not divide ranks = 3"),
     "heads_split_evenly": (5, {"cp": 5}, "1 x 5 does not divide the model's 12 attention heads"),
     "kv_heads_split_evenly": (3, {"tp": 3}, "layout.tp = 3 can share out neither the 4 KV heads"),

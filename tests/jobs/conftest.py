@@ -4,6 +4,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.jobs.running import Job, train
 from tests.pool import free_port
@@ -43,3 +44,11 @@ def slurm(assets):
         assert started.returncode == 0, started.stderr
         yield {"SLURM_CONF": str(Path(folder).resolve() / "slurm.conf")}
         subprocess.run([script, "stop", folder], check=True)
+
+
+@pytest.fixture
+def every_core():
+    before = torch.get_num_threads()
+    torch.set_num_threads(os.cpu_count())
+    yield
+    torch.set_num_threads(before)

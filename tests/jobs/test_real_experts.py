@@ -1,7 +1,6 @@
 """A published mixture of experts from the hub."""
 
 import gzip
-import os
 import shutil
 
 import pytest
@@ -21,14 +20,6 @@ MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 @pytest.fixture(scope="module")
 def original(assets):
     return model_folder(MODEL, key="model.path")
-
-
-@pytest.fixture
-def every_core():
-    before = torch.get_num_threads()
-    torch.set_num_threads(os.cpu_count())
-    yield
-    torch.set_num_threads(before)
 
 
 def test_its_loss_on_the_first_8192_tokens_of_wikitext_is_that_of_transformers(original, assets, every_core):

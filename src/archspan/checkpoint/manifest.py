@@ -24,12 +24,13 @@ class Damaged(InputError):
 
 
 class Origin(BaseModel):
-    """The weights that a run began with. A LoRA checkpoint needs them; any other only remembers them."""
+    """The weights that a run began with. A checkpoint that has only what learns needs them."""
 
     path: str | None  # a hub id or an absolute folder; None for random weights
     revision: str | None = None
     seed: int | None = None
     fingerprint: str
+    vision: "Origin | None" = None  # an encoder that was joined to them, by a projector drawn from `seed`
 
 
 class Progress(BaseModel):

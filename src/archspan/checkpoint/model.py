@@ -5,20 +5,24 @@ import re
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import cast
 
 import xxhash
 
+from archspan.checkpoint.joining import join
 from archspan.checkpoint.manifest import MANIFEST, Checkpoint, Origin
 from archspan.checkpoint.store import STORES, run_record
-from archspan.checkpoint.tensors import Merged, Random, Tensors, weight_files, whole_tensors
-from archspan.config.schema import LoraSettings, ModelSettings
+from archspan.checkpoint.tensors import Grown, Merged, Overlaid, Random, Renamed, Tensors, weight_files, whole_tensors
+from archspan.config.schema import ModelSettings, Settings
 from archspan.errors import InputError
 from archspan.hub import model_folder
 from archspan.models import Decoder
 from archspan.models.config import Fields, decoder_of, overridden, read_fields
-from archspan.nn.block import Parts
+from archspan.models.vision import Vision
 from archspan.parallel.boxes import Box
 from archspan.parallel.group import Group
+
+ENCODER_TENSORS = re.compile(r"(embeddings\.(?!position_ids)|encoder\.|pre_layrnorm\.|post_layernorm\.)")
 
 
 @dataclass(frozen=True)
@@ -37,21 +41,24 @@ class StoredModel:
         return self._drawn(self.origin)
 
     def _drawn(self, origin: Origin) -> Random:
-        return Random((w for block in self.decoder.blocks(Parts()) for w in block.weights()), origin.seed or 0)
+        return Random(self.decoder.every_weight(), origin.seed or 0)
 
     def weights(self, hosts: Group | None = None) -> Tensors:
         """With `hosts`, which must all call this, the files of a checkpoint are verified."""
         weights = self._open(self.origin, hosts)
+        weights = Renamed(weights, self.decoder.vision.usual_name) if self.decoder.vision else weights
         _check_names(weights, self)
         return weights
 
     def _open(self, origin: Origin, hosts: Group | None) -> Tensors:
+        if origin.vision is not None:
+            return self._open_joined(origin, origin.vision, hosts)
         if origin.path is None:
             return self._drawn(origin)
         if Path(origin.path).is_absolute() and not Path(origin.path).exists():
             raise InputError(
-                f"model.path: the LoRA run needs its base model, which was in {origin.path}. Put it back; or, if it "
-                "has moved, export the adapter alone with export.adapter=true."
+                f"model.path: the run needs its base model, which was in {origin.path}. Put it back; or, if a "
+                "LoRA run's has moved, export the adapter alone with export.adapter=true."
             )
         if Path(origin.path).is_absolute() and origin_of(origin.path).fingerprint != origin.fingerprint:
             raise InputError(f"model.path: the weights in {origin.path} are no longer those that the run began with.")
@@ -59,9 +66,27 @@ class StoredModel:
             return whole_tensors(weight_files(model_folder(origin.path, key="model.path", revision=origin.revision)))
         if hosts is not None:
             checkpoint.verify(hosts, moments=False)
-        if (lora := lora_of(checkpoint)) is None:
-            return checkpoint.tensors("weights")
-        return Merged(self._open(checkpoint.run.origin, hosts), checkpoint.tensors("weights"), lora.scale)
+        settings, learned = settings_of(checkpoint), checkpoint.tensors("weights")
+        if not settings.saves_in_part:
+            return learned
+        base = self._open(checkpoint.run.origin, hosts)
+        base = Renamed(base, self.decoder.vision.usual_name) if self.decoder.vision else base
+        whole = Overlaid(Renamed(learned, lambda name: None if ".lora_" in name else name), base)
+        return Merged(whole, learned, settings.lora.scale) if settings.lora else whole
+
+    def _open_joined(self, origin: Origin, encoder: Origin, hosts: Group | None) -> Tensors:
+        decoder, vision = self.decoder, cast(Vision, self.decoder.vision)
+
+        def in_encoder(name: str) -> str | None:
+            own = name.removeprefix("vision_model.")
+            return f"{vision.prefix}.{own}" if ENCODER_TENSORS.match(own) else None
+
+        new = Renamed(self._drawn(origin), lambda name: name if name.startswith("multi_modal_projector.") else None)
+        language = self._open(origin.model_copy(update={"vision": None}), hosts)
+        if origin.path is not None:
+            tables = (f"{name}.weight" for name in (decoder.embedding_name, decoder.head_name))
+            language = Renamed(Grown(language, tables, decoder.sizes.vocabulary), decoder.stored_name)
+        return Overlaid(Renamed(self._open(encoder, hosts), in_encoder), new, language)
 
 
 def open_model(settings: ModelSettings, seed: int) -> StoredModel:
@@ -81,7 +106,12 @@ def open_model(settings: ModelSettings, seed: int) -> StoredModel:
         origin = Origin(path=None, seed=seed, fingerprint="random")
     else:
         origin = origin_of(path, settings.revision)
-    return StoredModel(overridden(fields, settings.config), origin, folder, settings.tokenizer or tokenizer)
+    fields, tokenizer = overridden(fields, settings.config), settings.tokenizer or tokenizer
+    if settings.vision is None:
+        return StoredModel(fields, origin, folder, tokenizer)
+    fields, files = join(fields, folder, tokenizer, settings.vision)
+    origin = origin.model_copy(update={"seed": seed, "vision": origin_of(settings.vision)})
+    return StoredModel(fields, origin, Path(files.name), files.name)
 
 
 def open_finished_model(settings: ModelSettings, seed: int) -> StoredModel:
@@ -95,7 +125,8 @@ def open_finished_model(settings: ModelSettings, seed: int) -> StoredModel:
 def continued_model(checkpoint: Checkpoint, settings: ModelSettings, overrides: Fields) -> StoredModel:
     """The model of a run that carries on from a checkpoint. Its weights are still those that the run began with."""
     fields = overridden(read_fields(checkpoint.folder / "config.json"), overrides)
-    tokenizer = settings.tokenizer or checkpoint.run.tokenizer or str(checkpoint.folder)
+    named = None if checkpoint.run.origin.vision else settings.tokenizer  # which has no token for images
+    tokenizer = named or checkpoint.run.tokenizer or str(checkpoint.folder)
     origin, moved = checkpoint.run.origin, settings.path
     if (
         origin.path
@@ -121,9 +152,8 @@ def find_checkpoint(name: str, key: str) -> Checkpoint | None:
     return Checkpoint.open(store.fetch(steps[-1]))
 
 
-def lora_of(checkpoint: Checkpoint) -> LoraSettings | None:
-    lora = checkpoint.run.settings.get("lora")
-    return None if lora is None else LoraSettings.model_validate(lora)
+def settings_of(checkpoint: Checkpoint) -> Settings:
+    return Settings.model_validate(checkpoint.run.settings)
 
 
 def origin_of(path: str, revision: str | None = None) -> Origin:
@@ -160,14 +190,14 @@ def _check_names(stored: Tensors, model: StoredModel) -> None:
     """Weights that the config has no place for mean that it describes another model."""
     check_shapes(stored, model.random, "model.path")
     decoder = model.decoder
+    tables = [decoder.stored_name(f"{name}.weight") for name in (decoder.head_name, decoder.embedding_name)]
     for name in sorted(stored.shapes.keys() - model.random.shapes.keys()):
         layer = re.search(r"\.layers\.(\d+)\.", name)
-        if name == f"{decoder.head_name}.weight":
-            corners = (
-                Box.all_of(f"{n}.weight", stored.shapes[name]) for n in (decoder.head_name, decoder.embedding_name)
-            )
-            head, table = (stored.read(box.with_rows(0, 64)) for box in corners)
+        if name == tables[0]:
+            head, table = (stored.read(Box.all_of(own, stored.shapes[name]).with_rows(0, 64)) for own in tables)
             if not head.equal(table):
                 decoder.refuse("tie_word_embeddings", f"the stored {name} is not the embedding; set it to false")
-        elif not name.endswith(".inv_freq") and not (layer and int(layer[1]) >= decoder.sizes.layers):
+        elif not name.endswith((".inv_freq", ".position_ids")) and not (
+            layer and int(layer[1]) >= decoder.sizes.layers
+        ):
             raise InputError(f"model.path has a tensor {name}, for which the model's config has no place.")

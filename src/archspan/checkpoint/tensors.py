@@ -2,7 +2,8 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -92,6 +93,45 @@ class Merged:
             a, b = (self._adapter.read(half(own, rank), device).float() for half in (down_of, up_of))
             box.select(merged, own).addmm_(b, a, alpha=self._scale)
         return merged
+
+
+class Overlaid:
+    """Each tensor comes from the first source that has its name."""
+
+    def __init__(self, *sources: Tensors) -> None:
+        self._sources = {name: source for source in reversed(sources) for name in source.shapes}
+        self.shapes: Mapping[str, tuple[int, ...]] = {name: own.shapes[name] for name, own in self._sources.items()}
+
+    def read(self, box: Box, device: torch.device = CPU) -> Tensor:
+        return self._sources[box.name].read(box, device)
+
+
+class Renamed:
+    """Under other names. A tensor that gets none is left out."""
+
+    def __init__(self, source: Tensors, rename: Callable[[str], str | None]) -> None:
+        self._source, self._names = source, {new: old for old in source.shapes if (new := rename(old))}
+        self.shapes: Mapping[str, tuple[int, ...]] = {new: source.shapes[old] for new, old in self._names.items()}
+
+    def read(self, box: Box, device: torch.device = CPU) -> Tensor:
+        return self._source.read(replace(box, name=self._names[box.name]), device)
+
+
+class Grown:
+    """With a larger vocabulary. A new word's row is the mean of the old ones, so that it is never the likeliest."""
+
+    def __init__(self, source: Tensors, tables: Iterable[str], words: int) -> None:
+        self._source = source
+        grown = {name: (words, source.shapes[name][1]) for name in tables if name in source.shapes}
+        self.shapes: Mapping[str, tuple[int, ...]] = {**source.shapes, **grown}
+
+    def read(self, box: Box, device: torch.device = CPU) -> Tensor:
+        old = Box.all_of(box.name, self._source.shapes[box.name])
+        if box.rows.stop <= old.rows.stop:
+            return self._source.read(old.common(box), device)
+        table = self._source.read(replace(old, columns=box.columns))
+        kept, mean = table[box.rows.start :], table.mean(0, dtype=torch.float64).to(table.dtype)
+        return torch.cat([kept, mean.expand(len(box.rows) - len(kept), -1)]).to(device)
 
 
 def weight_files(folder: Path) -> list[Path]:

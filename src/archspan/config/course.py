@@ -66,6 +66,10 @@ def with_defaults(course: Course, pretrained: bool) -> Settings:
     lr = optimizer.lr if optimizer.lr is not None else 2e-4 if settings.lora else 2e-5 if pretrained else 3e-4
     if optimizer.min_lr is not None and optimizer.min_lr > lr:
         raise InputError(f"optimizer.min_lr = {optimizer.min_lr} is above optimizer.lr = {lr}. Lower it, or unset it.")
+    if optimizer.module_lr and not lr:
+        raise InputError(
+            "optimizer.module_lr follows the schedule of optimizer.lr, which is 0. Use model.freeze instead."
+        )
     defaults = {
         "optimizer.lr": lr,
         "optimizer.min_lr": lr / 10,

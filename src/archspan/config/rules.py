@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import NamedTuple
 
-from archspan.config.schema import LayoutSettings
+from archspan.config.schema import LayoutSettings, VisionLayoutSettings
 from archspan.errors import InputError
 
 
@@ -16,6 +16,13 @@ class MambaSizes(NamedTuple):
     groups: int  # of heads that share B and C
     state: int
     taps: int  # of the convolution
+
+
+class EncoderSizes(NamedTuple):
+    layers: int
+    heads: int
+    mlp: int
+    projector: int  # the widths that tp splits
 
 
 @dataclass(frozen=True)
@@ -32,6 +39,7 @@ class Sizes:
     experts: int = 0
     expert_width: int = 0
     mamba: MambaSizes | None = None
+    encoder: EncoderSizes | None = None
 
 
 @dataclass(frozen=True)
@@ -45,8 +53,18 @@ class Placement:
     fp8: bool = False
 
     @property
+    def language_ranks(self) -> int:
+        """The first ones."""
+        return self.ranks - (self.layout.vision.ranks or 0)
+
+    @property
+    def vision_ranks(self) -> int:
+        """The last ones."""
+        return self.layout.vision.ranks or self.ranks
+
+    @property
     def dp(self) -> int:
-        return self.ranks // (self.layout.tp * self.layout.cp * self.layout.pp)
+        return self.language_ranks // (self.layout.tp * self.layout.cp * self.layout.pp)
 
     @property
     def shards(self) -> int:
@@ -64,12 +82,33 @@ class Placement:
         return math.lcm(self.shards * self.layout.tp, self.layout.ep) // self.layout.ep
 
 
+def encoder_has_its_ranks(p: Placement) -> str | None:
+    vision = p.layout.vision
+    if p.model.encoder is None and vision != VisionLayoutSettings():
+        return "layout.vision is set, but the model has no image encoder"
+    if p.language_ranks < 1:
+        return f"layout.vision.ranks = {vision.ranks} leaves the language model none of ranks = {p.ranks}"
+    if p.vision_ranks % (vision.tp * vision.pp):
+        sizes = f"layout.vision.tp x layout.vision.pp = {vision.tp} x {vision.pp}"
+        return f"{sizes} does not divide the encoder's {p.vision_ranks} ranks"
+    return None
+
+
+def encoder_splits_evenly(p: Placement) -> str | None:
+    encoder, tp, pp = p.model.encoder, p.layout.vision.tp, p.layout.vision.pp
+    if encoder and math.gcd(encoder.heads, encoder.mlp, encoder.projector) % tp:
+        widths = f"{encoder.heads} heads, its MLPs' {encoder.mlp} columns and the projector's {encoder.projector}"
+        return f"layout.vision.tp = {tp} does not divide each of the encoder's {widths}"
+    if encoder and pp > max(1, encoder.layers):
+        return f"layout.vision.pp = {pp} stages are more than the {encoder.layers} layers that the encoder runs"
+    return None
+
+
 def ranks_fill_the_layout(p: Placement) -> str | None:
     tp, cp, pp = p.layout.tp, p.layout.cp, p.layout.pp
-    if p.ranks % (tp * cp * pp):
-        return (
-            f"layout.tp x layout.cp x layout.pp = {tp} x {cp} x {pp} = {tp * cp * pp} does not divide ranks = {p.ranks}"
-        )
+    if p.language_ranks % (tp * cp * pp):
+        ranks = f"ranks - layout.vision.ranks = {p.language_ranks}" if p.layout.vision.ranks else f"ranks = {p.ranks}"
+        return f"layout.tp x layout.cp x layout.pp = {tp} x {cp} x {pp} = {tp * cp * pp} does not divide {ranks}"
     return None
 
 
@@ -112,7 +151,7 @@ def experts_split_evenly(p: Placement) -> str | None:
 
 
 def expert_groups_fill_a_stage(p: Placement) -> str | None:
-    if (in_a_stage := p.ranks // p.layout.pp) % p.layout.ep:
+    if (in_a_stage := p.language_ranks // p.layout.pp) % p.layout.ep:
         return f"layout.ep = {p.layout.ep} does not divide dp x cp x tp = {in_a_stage}"
     return None
 
@@ -154,6 +193,8 @@ def fp8_widths_are_aligned(p: Placement) -> str | None:
 
 
 RULES: tuple[Callable[[Placement], str | None], ...] = (
+    encoder_has_its_ranks,
+    encoder_splits_evenly,
     ranks_fill_the_layout,
     heads_split_evenly,
     kv_heads_split_evenly,
@@ -183,12 +224,17 @@ def check_layout(placement: Placement) -> None:
 
 def valid_layouts(placement: Placement) -> Iterator[LayoutSettings]:
     """Every split of the ranks that works, with the other choices kept as far as they can be."""
-    asked = placement.layout
-    for tp, cp, pp in product(_divisors(placement.ranks), repeat=3):
-        if placement.ranks % (tp * cp * pp):
+    if encoder_has_its_ranks(placement) or encoder_splits_evenly(placement):
+        own = placement.layout.vision.ranks if placement.model.encoder and placement.language_ranks > 0 else None
+        placement = replace(
+            placement, layout=placement.layout.model_copy(update={"vision": VisionLayoutSettings(ranks=own)})
+        )
+    asked, ranks = placement.layout, placement.language_ranks
+    for tp, cp, pp in product(_divisors(ranks), repeat=3):
+        if ranks % (tp * cp * pp):
             continue
         vp = max(1, min(asked.vp, placement.model.layers // pp)) if pp > 1 else 1
-        possible = _divisors(math.gcd(placement.model.experts or 1, placement.ranks // pp))
+        possible = _divisors(math.gcd(placement.model.experts or 1, ranks // pp))
         sizes = {"tp": tp, "cp": cp, "pp": pp, "vp": vp, "ep": min(possible, key=lambda ep: abs(ep - asked.ep))}
         for within in (asked.shard_within, "job"):
             layout = asked.model_copy(update=sizes | {"shard_within": within})
@@ -204,7 +250,9 @@ def _distance(a: LayoutSettings, b: LayoutSettings) -> float:
 
 def _as_words(layout: LayoutSettings, asked: LayoutSettings) -> str:
     keys = [key for key, value in layout if key in ("tp", "cp", "pp") or value != getattr(asked, key)]
-    return " ".join(f"layout.{key}={getattr(layout, key)}" for key in keys)
+    values = {key: getattr(layout, key) for key in keys if key != "vision"}
+    values |= {f"vision.{key}": value or "" for key, value in layout.vision if value != getattr(asked.vision, key)}
+    return " ".join(f"layout.{key}={value}" for key, value in values.items())
 
 
 def _divisors(number: int) -> list[int]:

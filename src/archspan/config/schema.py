@@ -11,6 +11,7 @@ from archspan.errors import InputError
 
 LENGTH_KEYS = ("steps", "epochs", "tokens")
 Beta = Annotated[float, Field(ge=0, lt=1)]
+Module = Literal["vision", "projector", "language"]
 Precision = Literal["fp32", "bf16", "fp8"]
 
 
@@ -25,6 +26,10 @@ class ModelSettings(Section):
     """Fields that override config.json's. With `model_type` they can stand in for `path`. `null` is null."""
     tokenizer: str | None = None
     """A hub id or folder, or `bytes`, which needs no files. Default: the model's."""
+    vision: str | None = None
+    """A CLIP or SigLIP to join to the language model by a new projector, as a hub id or a folder."""
+    freeze: tuple[Module, ...] | None = None
+    """Modules that don't learn. Default: none; with LoRA, the encoder and a projector that is not new."""
 
 
 class TrainSettings(Section):
@@ -76,6 +81,8 @@ class OptimizerSettings(Section):
     """`muon` updates the layers' matrices with Muon, and the rest with AdamW."""
     lr: NonNegativeFloat | None = None
     """The peak learning rate. Default: 3e-4 from random weights, 2e-5 from pretrained ones, 2e-4 with LoRA."""
+    module_lr: dict[Module, NonNegativeFloat] = Field(default_factory=dict)
+    """The peak learning rates of `vision`, `projector` or `language`, where they differ. They follow the schedule."""
     min_lr: NonNegativeFloat | None = None
     """The learning rate of the last step. Default: a tenth of `lr`."""
     schedule: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
@@ -97,6 +104,18 @@ class OptimizerSettings(Section):
     state: Literal["fp32", "bf16"] = "fp32"
     """Of master weights, gradients and moments. In `bf16`, updates are rounded stochastically."""
 
+    def relative_lr(self, module: Module) -> float:
+        return self.module_lr[module] / self.lr if module in self.module_lr and self.lr else 1.0
+
+
+class VisionLayoutSettings(Section):
+    ranks: PositiveInt | None = None
+    """Ranks that run the encoder and the projector alone. Default: they share all the language model's."""
+    tp: PositiveInt = 1
+    """The encoder's tensor parallelism."""
+    pp: PositiveInt = 1
+    """The encoder's pipeline parallelism."""
+
 
 class LayoutSettings(Section):
     tp: PositiveInt = 1
@@ -113,6 +132,7 @@ class LayoutSettings(Section):
     """What is sharded over dp and cp: the optimizer's state, or weights and gradients too."""
     shard_within: PositiveInt | Literal["job", "node"] = "job"
     """The ranks that share one copy of the state: all, those of a node, or a number. Copies repeat beyond them."""
+    vision: VisionLayoutSettings = VisionLayoutSettings()
 
 
 class CheckpointSettings(Section):
@@ -162,6 +182,8 @@ class GenerateSettings(Section):
     """Put each prompt to the model as a user's turn, under its chat template."""
     max_tokens: PositiveInt = 128
     """New tokens for each prompt."""
+    images: tuple[str, ...] = ()
+    """Files that come before each prompt, for a vision-language model."""
     temperature: NonNegativeFloat = 0.0
     """0 is greedy."""
 
@@ -197,6 +219,17 @@ class Settings(Section):
     export: ExportSettings = ExportSettings()
     generate: GenerateSettings = GenerateSettings()
     log: LogSettings = LogSettings()
+
+    @property
+    def frozen(self) -> frozenset[str]:
+        if self.model.freeze is None and self.lora:
+            return frozenset({"vision"} if self.model.vision else {"vision", "projector"})
+        return frozenset(self.model.freeze or ())
+
+    @property
+    def saves_in_part(self) -> bool:
+        """Whether a checkpoint needs the weights that the run began with, since it holds only what learns."""
+        return bool(self.lora or self.frozen)
 
     @property
     def out_folder(self) -> Path:

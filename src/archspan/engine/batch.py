@@ -6,14 +6,14 @@ out the same owners and the same denominator.
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from fractions import Fraction
 from functools import cache
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from archspan.data.sample import IGNORED, Sample
-from archspan.engine.tower import ROW_MULTIPLE, Share, Tower
+from archspan.engine.tower import Share, Tower
 from archspan.parallel.boxes import overlap
-from archspan.parallel.buffer import round_up
 from archspan.parallel.route import Holding, Owners
 from archspan.parallel.world import World
 
@@ -29,18 +29,28 @@ class Batch:
     def __init__(self, sample: Callable[[int], Sample], facts: list[Facts], main: Tower, micro_batch: int) -> None:
         """`main` is the tower with the loss. Its replicas take the samples in turn, `micro_batch` each at a time."""
         self._sample, self._facts, self._main, self._width = sample, facts, main, micro_batch * main.mesh.dp
+        self._started: dict[tuple[Tower, int], Sample] = {}
         self.size = len(facts)
         self.micros = -(-self.size // self._width)
         self.tokens, self.targets = sum(fact.length for fact in facts), sum(fact.targets for fact in facts)
         self.span = sum(fact.attended for fact in facts) / self.tokens  # the length of a typical token's document
 
+    def start(self, tower: Tower, replica: int) -> None:
+        """Reads the samples that a tower's replica is dealt."""
+        for slot in (slot for micro in range(self.micros) for slot in self._deal(tower, micro)[replica]):
+            self._started[tower, slot] = tower.started(self._sample(slot))
+
+    def rows_within(self, tower: Tower) -> float:
+        """In the whole step."""
+        return float(sum(self._load(tower, slot) for slot in range(self.size)) * tower.rows_per_token)
+
     def share(self, tower: Tower, micro: int, replica: int) -> Share:
         slots = self._deal(tower, micro)[replica]
-        samples = [self._sample(slot) for slot in slots]
+        samples = [self._started.get((tower, slot)) or self._sample(slot) for slot in slots]
         return Share(samples, self._rows(tower, slots), 1 / max(1, self.targets), self.tokens)
 
     def owners(self, tower: Tower, micro: int, ranks: Sequence[int]) -> Owners:
-        """What each of a stage's ranks holds between blocks."""
+        """What each of a stage's ranks holds, of rows that pass between towers."""
         slots, width = self._slots(micro), tower.mesh.cp * tower.mesh.tp
         starts = dict(zip(slots, accumulate((self._facts[slot].length for slot in slots), initial=0), strict=False))
         owners = {}
@@ -52,6 +62,16 @@ class Batch:
                 inside = (overlap(run, _shifted(window, -offset)) for run, offset in Holding(tuple(runs), 0).placed())
                 owners[rank] = Holding(tuple(run for run in inside if run), length)
         return owners
+
+    def owners_within(self, tower: Tower, micro: int, ranks: Sequence[int]) -> Owners:
+        """Likewise of the rows between a tower's own stages, which keep their places."""
+        width = tower.mesh.cp * tower.mesh.tp
+        lengths = [self._rows(tower, own, tower.rows_per_token) // width for own in self._deal(tower, micro)]
+        starts = accumulate((length for length in lengths for _ in range(width)), initial=0)
+        return {
+            rank: Holding((range(*ends),), ends[1] - ends[0])
+            for rank, ends in zip(ranks, pairwise(starts), strict=True)
+        }
 
     def _slots(self, micro: int) -> range:
         return range(self.size)[micro * self._width : (micro + 1) * self._width]
@@ -73,16 +93,14 @@ class Batch:
     def _load(self, tower: Tower, slot: int) -> int:
         return sum(map(len, self._facts[slot].spans[tower.name]))
 
-    def _rows(self, tower: Tower, slots: Iterable[int]) -> int:
-        """A replica without samples still runs, on filler, since its collectives and transfers are expected."""
-        rows = sum(self._load(tower, slot) for slot in slots)
-        return round_up(max(1, rows), ROW_MULTIPLE * tower.mesh.cp * tower.mesh.tp)
+    def _rows(self, tower: Tower, slots: Iterable[int], per_token: Fraction | int = 1) -> int:
+        return tower.padded(int(sum(self._load(tower, slot) for slot in slots) * per_token))
 
 
 class Loader:
     def __init__(self, towers: Sequence[Tower], micro_batch: int, world: World) -> None:
         self._towers, self._micro_batch = towers, micro_batch
-        self._replica = towers[-1].mesh.replica(world.rank)
+        self._rank, self._replica = world.rank, towers[-1].mesh.replica(world.rank)
         self._hosts = world.everyone("loading", host=True)
         self._thread = ThreadPoolExecutor(1, "loader")
 
@@ -105,7 +123,10 @@ class Loader:
         shared = self._hosts.share([self._facts(sample(slot)) for slot in own])
         speakers = main.mesh.grid[0, :, 0, 0]
         facts = [shared[speakers[slot % main.mesh.dp]][slot // main.mesh.dp] for slot in range(len(numbers))]
-        return Batch(sample, facts, main, self._micro_batch)
+        batch = Batch(sample, facts, main, self._micro_batch)
+        for tower in (tower for tower in self._towers[:-1] if self._rank in tower.mesh.lane(0)):
+            batch.start(tower, tower.mesh.replica(self._rank) or 0)
+        return batch
 
     def _facts(self, sample: Sample) -> Facts:
         spans = {tower.name: tower.spans(sample) for tower in self._towers}

@@ -18,6 +18,7 @@ from archspan.engine.runner import Runner
 from archspan.engine.stages import Stages, Storage
 from archspan.engine.totals import Totals
 from archspan.engine.tower import LanguageModel, Tower
+from archspan.engine.vision import VisionTower
 from archspan.models import Decoder
 from archspan.nn.block import Parts
 from archspan.nn.matmul import Fp8Matmul, Matmul
@@ -30,7 +31,20 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp8": torch.bfloat16, 
 MOMENTS: tuple[Kind, ...] = ("mean", "square")
 
 
-def language_model(decoder: Decoder, settings: Settings, placement: Placement, device: torch.device) -> LanguageModel:
+def towers_of(decoder: Decoder, settings: Settings, placement: Placement, device: torch.device) -> list[Tower]:
+    language, layout, ranks = (
+        _language_model(decoder, settings, placement, device),
+        settings.layout,
+        placement.vision_ranks,
+    )
+    if decoder.vision is None:
+        return [language]
+    pp, tp = layout.vision.pp, layout.vision.tp
+    mesh = Mesh(pp, ranks // (pp * tp), tp=tp, first=placement.ranks - ranks, full=layout.shard == "full")
+    return [VisionTower(decoder.vision, mesh, settings.frozen), language]
+
+
+def _language_model(decoder: Decoder, settings: Settings, placement: Placement, device: torch.device) -> LanguageModel:
     layout, train = settings.layout, settings.train
     sizes = layout.pp, placement.dp, layout.cp, layout.tp, layout.vp, layout.ep
     mesh, matmul = Mesh(*sizes, shards=placement.shards, full=layout.shard == "full"), Matmul()
@@ -42,7 +56,10 @@ def language_model(decoder: Decoder, settings: Settings, placement: Placement, d
         head_matmul=matmul if train.fp8_head else Matmul(),
         lora=settings.lora,
         objective=OBJECTIVES.find(train.objective, "train.objective"),
-        balance_loss=0.0 if settings.lora and train.balance_loss is None else train.balance_loss,
+        balance_loss=0.0
+        if (settings.lora or "language" in settings.frozen) and train.balance_loss is None
+        else train.balance_loss,
+        frozen=settings.frozen,
     )
     return LanguageModel(decoder, mesh, parts)
 
@@ -55,7 +72,7 @@ class Engine:
         self.stages = Stages(towers, storage, settings.data.seq_len, world)
         self.optimizer = Optimizer(self.stages.buffers, settings.optimizer, dtype, settings.seed, world)
         self.loads = Loads(self.stages, settings.train.balance_rate, world)
-        self._adjusts = settings.lora is None
+        self._frozen = settings.frozen | ({"language"} if settings.lora else set())
         self.runner = Runner(self.stages, self.loads, settings.train.recompute, world)
         self.loader = Loader(towers, settings.train.micro_batch or 1, world)
 
@@ -74,10 +91,12 @@ class Engine:
     def state(self, every_copy: bool = False) -> State:
         """This rank's boxes of what learns. Without `every_copy`, each box is on one rank only."""
         state: dict[Kind, list[tuple[Box, torch.Tensor]]] = {"weights": [], "mean": [], "square": []}
-        biases: dict[Buffer, dict[Kind, torch.Tensor]] = {
-            b: {"weights": b.shard} for b in self.loads.biases if self._adjusts
+        adjusted: dict[Buffer, dict[Kind, torch.Tensor]] = {
+            buffer: {"weights": buffer.shard}
+            for buffer in self.stages.buffers
+            if buffer.weights[0].adjusted and buffer.weights[0].module not in self._frozen
         }
-        for buffer, flats in (self.optimizer.state | biases).items():
+        for buffer, flats in (self.optimizer.state | adjusted).items():
             for kind, flat in flats.items() if every_copy or buffer.holders.primary else ():
                 state[kind] += [(piece.box, piece.of(flat)) for piece in buffer.pieces]
         return state
@@ -91,7 +110,7 @@ class Engine:
     def update(self, lr: float, norm: torch.Tensor, number: int) -> None:
         """Queues it. Nothing changes if the gradient's norm is not finite. `number` counts from 1."""
         self.optimizer.step(lr, norm, number)
-        if self._adjusts:
+        if "language" not in self._frozen:
             self.loads.adjust(norm)
 
     def mean_loss(self, batches: Iterable[Batch]) -> float:

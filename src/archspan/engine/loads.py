@@ -18,7 +18,7 @@ class Loads:
         self._rows: dict[object, Tensor] = dict(zip(routers, self._sums, strict=True))
         self._router_of = {router.bias: router for router in routers if router.bias is not None}
         self._rate, self._ranks = rate, world.devices
-        self.biases = [buffer for buffer in stages.buffers if buffer.weights[0].adjusted]
+        self._biases = [buffer for buffer in stages.buffers if buffer.weights[0] in self._router_of]
 
     def clear(self) -> None:
         self._sums.zero_()
@@ -44,7 +44,7 @@ class Loads:
 
     def adjust(self, norm: Tensor) -> None:
         """Towards even loads, unless the gradient's norm is not finite."""
-        for buffer in self.biases:
+        for buffer in self._biases:
             for piece in buffer.pieces:
                 counts, rows = self._rows[self._router_of[piece.weight]][:-1], piece.box.rows
                 direction = (counts.sum() - len(counts) * counts).sign() * norm.isfinite()

@@ -1,6 +1,7 @@
 """How much memory a rank takes, and the defaults that follow from it."""
 
 import math
+import operator
 import resource
 import sys
 from typing import NamedTuple
@@ -10,6 +11,7 @@ import torch
 from archspan.config.rules import Placement
 from archspan.config.schema import Settings
 from archspan.models import Decoder
+from archspan.models.vision import Vision
 from archspan.nn.block import Parts
 from archspan.nn.layer import Layer
 
@@ -59,7 +61,7 @@ def estimate(decoder: Decoder, placement: Placement, settings: Settings) -> Need
     matrices, released = dense + experts, layout.shard == "full" and placement.shards > 1
     shard = (dense + tables) / placement.shards + experts / placement.expert_shards
 
-    if settings.lora:  # in FP8, a frozen matrix is stored as its first copy
+    if settings.lora or "language" in settings.frozen:  # in FP8, a frozen matrix is stored as its first copy
         whole, sharded = size * (1 - fp8 * matrices / (matrices + tables)), 0.0
     else:
         state = 4 if settings.optimizer.state == "fp32" else 2
@@ -76,7 +78,23 @@ def estimate(decoder: Decoder, placement: Placement, settings: Settings) -> Need
     }
     in_flight = 1 + (layout.vp > 1) / layout.vp  # the first stage holds a model's worth of layers
     sequence = per_row[train.recompute] * in_flight * settings.data.seq_len / (layout.tp * layout.cp)
-    return Needs(held, matrices * (fp8 and not released), sequence)
+    needs = Needs(held, matrices * (fp8 and not released), sequence)
+    if decoder.vision is None:
+        return needs
+    encoder = _encoder_needs(decoder.vision, settings, size)
+    return Needs(*map(max if layout.vision.ranks else operator.add, needs, encoder))
+
+
+def _encoder_needs(vision: Vision, settings: Settings, size: int) -> Needs:
+    """As if a sequence were all images, and the state were not sharded."""
+    blocks, layout = vision.blocks(Parts(frozen=settings.frozen)), settings.layout.vision
+    learning = 18 if settings.optimizer.state == "fp32" else 8
+    weights = (weight for block in blocks for weight in block.weights())
+    state = sum(math.prod(weight.local_shape) * (learning if weight.requires_grad else size) for weight in weights)
+    each = [sum(block.kept(size, size, layout.tp)) for block in blocks if isinstance(block, Layer)] or [0]
+    at_once = max(each) if "vision" in settings.frozen or settings.train.recompute == "full" else sum(each)
+    rows = settings.data.seq_len * vision.tiling.rows / vision.tokens_per_tile
+    return Needs(state / (layout.tp * layout.pp), 0, at_once * rows / layout.tp)
 
 
 def default_micro_batch(decoder: Decoder, placement: Placement, settings: Settings, device: torch.device) -> int:

@@ -30,8 +30,8 @@ class Muon:
         held = [(piece.box, buffer.holders.primary) for buffer, piece in pieces]
         self._whole = WholeMatrices(held, world.devices, world.hosts)
 
-    def step(self, lr: float, clip: Tensor, key: int) -> None:
-        """`key` is the step's, for rounding."""
+    def step(self, rates: dict[str, float], clip: Tensor, key: int) -> None:
+        """`rates` has each module's learning rate. `key` is the step's, for rounding."""
 
         def direction(box: Box) -> Tensor:
             buffer, piece, keys = self._pieces[box]
@@ -40,6 +40,7 @@ class Muon:
 
         for box, change in self._whole.map(direction, orthogonalized, self._like):
             buffer, piece, keys = self._pieces[box]
+            lr = rates[piece.weight.module]
             copy = None if buffer.shard is buffer.master else piece.of(buffer.shard)
             keep, size = 1 - lr * self._settings.weight_decay, lr * 0.2 * max(box.whole[-2:]) ** 0.5
             muon_update(piece.of(buffer.master), change, copy, clip, keep, size, Noise(keys, key))

@@ -1,12 +1,13 @@
 """Updates the shards: AdamW, or Muon for the layers' matrices and AdamW for the rest."""
 
 from itertools import groupby
+from typing import get_args
 
 import torch
 from torch import Tensor
 
 from archspan.checkpoint.manifest import Kind
-from archspan.config.schema import OptimizerSettings
+from archspan.config.schema import Module, OptimizerSettings
 from archspan.engine.muon import Muon
 from archspan.kernels.adamw import AdamStep, adamw, sum_of_squares
 from archspan.kernels.noise import Noise, step_key
@@ -36,7 +37,7 @@ class Optimizer:
                 flats = buffer.master, buffer.gradient, state["mean"], state["square"], buffer.shard
                 *views, copy = (flat[start : start + len(run) * rows * columns].view(-1, columns) for flat in flats)
                 keys = noise_keys((piece.box for piece in run), seed, world.device)
-                self._runs.append((run[0].weight.decays, views, None if buffer.shard is buffer.master else copy, keys))
+                self._runs.append((run[0].weight, views, None if buffer.shard is buffer.master else copy, keys))
 
     def squared_norm(self) -> Tensor:
         """This rank's part of the gradient's. Summed over ranks, it counts each element once."""
@@ -47,13 +48,20 @@ class Optimizer:
         """`norm` is that of the whole gradient; if it is not finite, nothing changes. `update` counts from 1."""
         settings, (beta1, beta2) = self._settings, self._settings.betas
         clip = ((settings.clip or torch.inf) / (norm + 1e-6)).clamp(max=1) + 0 * norm
-        plain = AdamStep(clip, 1.0, lr / (1 - beta1**update), 1 / (1 - beta2**update), beta1, beta2, settings.eps)
-        decaying = plain._replace(keep=1 - lr * settings.weight_decay)
+        rates = {module: lr * settings.relative_lr(module) for module in get_args(Module)}
+        rest = 1 / (1 - beta2**update), beta1, beta2, settings.eps
+        steps = {
+            (module, decays): AdamStep(
+                clip, 1 - decays * rate * settings.weight_decay, rate / (1 - beta1**update), *rest
+            )
+            for module, rate in rates.items()
+            for decays in (False, True)
+        }
         key = step_key(update)
-        for decays, (master, grad, mean, square), copy, keys in self._runs:
-            adamw(master, grad, mean, square, copy, decaying if decays else plain, Noise(keys, key))
+        for weight, (master, grad, mean, square), copy, keys in self._runs:
+            adamw(master, grad, mean, square, copy, steps[weight.module, weight.decays], Noise(keys, key))
         if self._muon is not None:
-            self._muon.step(lr, clip, key)
+            self._muon.step(rates, clip, key)
         for buffer in self.state:
             buffer.changed()
 

@@ -153,7 +153,8 @@ class Runner:
 
     def _transfer(self, transfer: Transfer) -> None:
         ends = [self._stages.all[index] for index in (transfer.edge.source, transfer.edge.target)]
-        owners = [self._batch.owners(stage.tower, transfer.micro, stage.ranks) for stage in ends]
+        owners_of = self._batch.owners_within if ends[0].tower is ends[1].tower else self._batch.owners
+        owners = [owners_of(stage.tower, transfer.micro, stage.ranks) for stage in ends]
         like = torch.empty(0, transfer.edge.width, dtype=self._stages.storage.dtype, device=self._world.device)
         sources, targets = reversed(owners) if transfer.backward else owners
         transit = route(self._outbox.pop(transfer, None), sources, targets, like, self._peers)

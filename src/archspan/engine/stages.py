@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from archspan.engine.batch import Batch
 from archspan.engine.tower import Tower
 from archspan.kernels.fp8 import E4M3
 from archspan.nn.block import Block
@@ -40,12 +41,16 @@ class Stages:
         """`span` is a typical document's length, for balancing."""
         self.storage = storage
         self.all = [stage for tower in towers for stage in _stages_of(tower, storage, span, world)]
-        self.graph = _graph_of(self.all, span)
+        self.graph, self._differentiated = _graph_of(self.all, span)
         self.buffers = [buffer for stage in self.all for buffers in stage.owns for buffer in buffers]
 
-    def flops(self, span: float) -> float:
-        """To train on a token."""
-        return sum(block.flops(span) for stage in self.all for block in stage.blocks)
+    def flops(self, batch: Batch) -> float:
+        """To train on it. A block that has no backward pass counts its forward pass alone."""
+        return sum(
+            batch.rows_within(stage.tower) * block.flops(batch.span) * (1 if block in self._differentiated else 0.5)
+            for stage in self.all
+            for block in stage.blocks
+        )
 
 
 def _stages_of(tower: Tower, storage: Storage, span: int, world: World) -> list[Stage]:
@@ -91,9 +96,9 @@ def _buffer(weights: list[Weight], holders: Holders, storage: Storage, release: 
     return Buffer(weights, holders, storage.dtype, storage.state, storage.summed, release, device)
 
 
-def _graph_of(stages: Sequence[Stage], span: int) -> Graph:
-    """A stage that reads a name takes it from the last stage that wrote it."""
-    nodes, edges = [], []
+def _graph_of(stages: Sequence[Stage], span: int) -> tuple[Graph, set[Block]]:
+    """A stage that reads a name takes it from the last stage that wrote it. Also the blocks with a backward pass."""
+    nodes, edges, differentiated = [], [], set()
     latest: dict[str, tuple[int, int, bool]] = {}  # by name: its stage, its width, and whether it needs a gradient
     for index, stage in enumerate(stages):
         stage_learns = False
@@ -106,8 +111,9 @@ def _graph_of(stages: Sequence[Stage], span: int) -> Graph:
                     edges.append(Edge(source, index, name, width, wanted))
             latest |= {name: (index, width, learns) for name, width in block.writes.items()}
             stage_learns |= learns
+            differentiated |= {block} if learns else set()
         cost = 1 + sum(block.flops(span) for block in stage.blocks) / len(stage.ranks)
         nodes.append(
             Node(stage.tower.name, stage.ranks, len(stage.blocks), cost, stage_learns, stage.tower.mesh.releases)
         )
-    return Graph(tuple(nodes), tuple(dict.fromkeys(edges)))
+    return Graph(tuple(nodes), tuple(dict.fromkeys(edges))), differentiated

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from fractions import Fraction
 
 import numpy as np
 import torch
@@ -33,6 +34,7 @@ class Tower(ABC):
 
     name: str
     mesh: Mesh
+    rows_per_token = Fraction(1)  # between its own blocks
 
     @abstractmethod
     def blocks(self, tp: Group, ep: Group) -> list[Block]:
@@ -41,6 +43,14 @@ class Tower(ABC):
     def spans(self, sample: Sample) -> Sequence[range]:
         """The tokens that it has rows for."""
         return [range(len(sample.tokens))]
+
+    def padded(self, rows: int) -> int:
+        """A replica without samples still runs, on filler, since its collectives and transfers are expected."""
+        return round_up(max(1, rows), ROW_MULTIPLE * self.mesh.cp * self.mesh.tp)
+
+    def started(self, sample: Sample) -> Sample:
+        """Begins any slow work on a sample that this rank is going to feed in, a step ahead."""
+        return sample
 
     @abstractmethod
     def context(self, share: Share, cp: Group, device: torch.device) -> Context:
@@ -65,15 +75,28 @@ class LanguageModel(Tower):
         targets = np.concatenate([*(sample.targets for sample in share.samples), np.full(filler, IGNORED)])
         sizes = np.array([len(sample.tokens) for sample in share.samples], np.int64)
         samples = np.repeat(np.arange(len(sizes) + 1), [*sizes, filler])
-        own = np.stack([tokens, positions_in(lengths), targets, samples]).reshape(4, cp.size, -1)[:, cp.index]
+        own = np.stack([tokens, positions_in(lengths), targets, samples, in_images(share)]).reshape(5, cp.size, -1)[
+            :, cp.index
+        ]
 
         on_device = sent(own, device)
         context = PackedContext(on_device[0], on_device[1], lengths, sent(starts.astype(np.int32), device), cp)
         context.targets, context.loss_scale, context.counted = on_device[2], share.loss_scale, None
         weights = np.append(1 / (sizes * share.step_tokens), 0).astype(np.float32)
         context.samples, context.sample_weights = on_device[3], sent(weights, device)
+        context.in_image = on_device[4].bool()
         ignored = own[2] == IGNORED
         counted = round_up(max(1, len(ignored) - int(ignored.sum())), ROW_MULTIPLE)
         if counted < 0.95 * len(ignored):
             context.counted = sent(np.argsort(ignored, kind="stable")[:counted], device)
         return context
+
+
+def in_images(share: Share) -> np.ndarray:
+    """Whether each row's token stands for a part of an image."""
+    inside, start = np.zeros(share.rows, bool), 0
+    for sample in share.samples:
+        for span in (span for image in sample.images for span in image.spans):
+            inside[start + span.start : start + span.stop] = True
+        start += len(sample.tokens)
+    return inside

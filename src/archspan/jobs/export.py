@@ -17,7 +17,7 @@ from rich.console import Console
 from torch import Tensor
 
 from archspan.checkpoint.manifest import Origin
-from archspan.checkpoint.model import StoredModel, find_checkpoint, lora_of, open_finished_model
+from archspan.checkpoint.model import StoredModel, find_checkpoint, open_finished_model, settings_of
 from archspan.checkpoint.saver import write_tensors
 from archspan.checkpoint.tensors import Tensors, whole_tensors
 from archspan.config.schema import Settings
@@ -80,10 +80,12 @@ def _prepared(settings: Settings, ranks: int, per_node: int) -> Iterator[None]:
 
 
 def _sources(origin: Origin) -> Iterator[Path]:
-    """The folders that the weights are read from. A LoRA run reads its base too."""
+    """The folders that the weights are read from. A run that saves only what learns reads its base too."""
+    if origin.vision is not None:
+        yield from _sources(origin.vision)
     if origin.path is not None and Path(origin.path).is_absolute():
         yield Path(origin.path).resolve()
-        if (checkpoint := find_checkpoint(origin.path, "model.path")) and lora_of(checkpoint):
+        if (checkpoint := find_checkpoint(origin.path, "model.path")) and settings_of(checkpoint).saves_in_part:
             yield from _sources(checkpoint.run.origin)
 
 
@@ -122,12 +124,16 @@ def _plan(model: StoredModel, settings: Settings, ranks: int, hosts: Group | Non
     files = tokenizer_files(model.tokenizer, settings.data.chat_template)
     checkpoint = find_checkpoint(model.origin.path, "model.path") if model.origin.path else None
     if settings.export.adapter:
-        if checkpoint is None or (lora := lora_of(checkpoint)) is None:
+        if checkpoint is None or (lora := settings_of(checkpoint).lora) is None:
             raise InputError("export.adapter = true, but model.path is not a LoRA run. Unset it to export the model.")
         if hosts is not None:
             checkpoint.verify(hosts, moments=False)
         source: Tensors = checkpoint.tensors("weights")
-        for name in (name for name in source.shapes for part in model.decoder.beyond_peft if part in name):
+        for name in (
+            name
+            for name in source.shapes
+            if model.decoder.vision or any(part in name for part in model.decoder.beyond_peft)
+        ):
             raise InputError(
                 f"export.adapter = true, but PEFT has no place for {name}. Unset it to export the merged model."
             )
@@ -144,7 +150,9 @@ def _plan(model: StoredModel, settings: Settings, ranks: int, hosts: Group | Non
         return _Plan(source, dtypes, {"adapter_model.safetensors": list(dtypes)}, "base_model.model.", files)
 
     source, names = model.weights(hosts), list(model.random.shapes)
-    if asked is None and model.origin.path and not checkpoint:  # an untrained model stays exactly as it is
+    if (
+        asked is None and model.origin.path and not checkpoint and not model.origin.vision
+    ):  # an untrained model stays exactly as it is
         dtypes = {name: source.read(Box.all_of(name, source.shapes[name]).with_rows(0, 1)).dtype for name in names}
     else:
         dtypes = dict.fromkeys(names, asked or model.decoder.config.dtype or torch.float32)

@@ -5,18 +5,21 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import PreTrainedTokenizerBase
 
 from archspan.checkpoint.model import StoredModel, open_finished_model
 from archspan.config.launcher import launched_rank
 from archspan.config.schema import GenerateSettings, Settings
+from archspan.data.images import Imaging
 from archspan.data.prompts import read_prompts
+from archspan.data.sample import IGNORED, Sample
 from archspan.data.tokenizer import load_chat_template
 from archspan.engine.decoding import Decoding
 from archspan.engine.engine import DTYPES
 from archspan.errors import InputError
-from archspan.jobs.inputs import precision_of, tokenizer_of
+from archspan.jobs.inputs import imaging_of, precision_of, tokenizer_of
 from archspan.jobs.rendezvous import choose_device
 from archspan.jobs.run_folder import writing_to
 from archspan.jobs.sidecars import as_json
@@ -33,7 +36,7 @@ def generate(settings: Settings) -> list[str]:
     vocabulary, tokenizer = model.decoder.sizes.vocabulary, tokenizer_of(model)
     if settings.data.chat_template:
         tokenizer.chat_template = load_chat_template(settings.data.chat_template)
-    encoded = [_encode(prompt, tokenizer, settings.generate, vocabulary) for prompt in prompts]
+    encoded = [_encode(prompt, tokenizer, imaging_of(model), settings.generate, vocabulary) for prompt in prompts]
     if settings.out:
         with writing_to(settings.out_folder):
             (settings.out_folder / "generations.jsonl").touch()
@@ -42,12 +45,12 @@ def generate(settings: Settings) -> list[str]:
     decoding = Decoding(model.decoder, model.weights(world.hosts), DTYPES[precision_of(settings)], world)
     random, ends = torch.Generator(world.device).manual_seed(settings.seed), _end_tokens(model, tokenizer)
     rows, count, start = [], 0, time.perf_counter()
-    for prompt, tokens in zip(prompts, encoded, strict=True):
-        new = list(_until(ends, decoding.tokens(tokens, options.max_tokens, options.temperature, random)))
+    for prompt, sample in zip(prompts, encoded, strict=True):
+        new = list(_until(ends, decoding.tokens(sample, options.max_tokens, options.temperature, random)))
         count += len(new)
         stopped = new[-1] in ends
         # Decoded with the prompt, since some tokenizers drop the space before a text's first word.
-        before = [] if options.chat else tokens
+        before = [] if options.chat else sample.tokens.tolist()
         text = tokenizer.decode(before + new[: len(new) - stopped])[len(tokenizer.decode(before)) :]
         print(text if options.chat else prompt + text, flush=True)
         rows.append(_row(prompt, text, stopped))
@@ -65,7 +68,17 @@ def _row(prompt: str, text: str, stopped: bool) -> dict[str, Any]:
     return {"prompt": prompt, "text": text, "finish_reason": "stop" if stopped else "length", "messages": messages}
 
 
-def _encode(prompt: str, tokenizer: PreTrainedTokenizerBase, settings: GenerateSettings, vocabulary: int) -> list[int]:
+def _encode(
+    prompt: str,
+    tokenizer: PreTrainedTokenizerBase,
+    imaging: Imaging | None,
+    settings: GenerateSettings,
+    vocabulary: int,
+) -> Sample:
+    if imaging is not None:
+        return imaging.prompt(tokenizer, prompt, settings.images, settings.chat)
+    if settings.images:
+        raise InputError("generate.images is set, but the model has no image encoder. Unset it.")
     if settings.chat:
         if not tokenizer.chat_template:
             raise InputError("generate.chat = true, but the model's tokenizer has no chat template. Unset it.")
@@ -76,12 +89,14 @@ def _encode(prompt: str, tokenizer: PreTrainedTokenizerBase, settings: GenerateS
         raise InputError("generate.prompt is empty. Give the model something to complete.")
     if max(tokens) >= vocabulary:
         raise InputError(f"model.tokenizer gives token {max(tokens)}, but the model has {vocabulary}. Use its own.")
-    return tokens
+    return Sample(np.array(tokens), np.full(len(tokens), IGNORED), (len(tokens),))
 
 
 def _end_tokens(model: StoredModel, tokenizer: PreTrainedTokenizerBase) -> set[int]:
     path = model.folder and model.folder / "generation_config.json"
-    stated: Any = (json.loads(path.read_bytes()) if path and path.is_file() else model.fields).get("eos_token_id")
+    stated: Any = (
+        json.loads(path.read_bytes()) if path and path.is_file() else model.fields.get("text_config", model.fields)
+    ).get("eos_token_id")
     return {*(stated if isinstance(stated, list) else [stated]), tokenizer.eos_token_id} - {None}
 
 

@@ -14,10 +14,12 @@ from archspan.config.course import Course, with_defaults
 from archspan.config.load import updated
 from archspan.config.rules import Placement, check_layout
 from archspan.config.schema import Precision, Settings
+from archspan.data.images import Imaging
 from archspan.data.stream import Data, absolute_paths, open_data
 from archspan.data.tokenizer import load_tokenizer
 from archspan.engine.objectives import OBJECTIVES
 from archspan.errors import InputError
+from archspan.hub import model_folder
 from archspan.jobs.resume import check_fork, check_same_course, check_same_run
 from archspan.nn.block import Parts
 from archspan.parallel.group import Group
@@ -60,7 +62,7 @@ class Inputs:
     @property
     def needs_base(self) -> bool:
         """Whether the weights that the run began with must be read."""
-        return self.checkpoint is None or self.settings.lora is not None
+        return self.checkpoint is None or self.settings.saves_in_part
 
     @property
     def data_state(self) -> DataState:
@@ -94,8 +96,11 @@ def open_inputs(settings: Settings, ranks: int | None = None, per_node: int = 1)
         check_layout(placement)
     OBJECTIVES.find(settings.train.objective, "train.objective")
     _check_lora_targets(settings, model)
-    tokenizer = LazyTokenizer(model)
-    data = open_data(settings.data, tokenizer=tokenizer, vocab_size=model.decoder.sizes.vocabulary, seed=settings.seed)
+    _check_modules(settings, model)
+    tokenizer, vocabulary = LazyTokenizer(model), model.decoder.sizes.vocabulary
+    data = open_data(
+        settings.data, tokenizer=tokenizer, vocab_size=vocabulary, seed=settings.seed, imaging=imaging_of(model)
+    )
     return Inputs(settings, model, data, tokenizer, resumed, forked, placement)
 
 
@@ -149,9 +154,26 @@ def tokenizer_of(model: StoredModel) -> PreTrainedTokenizerBase:
     return load_tokenizer(model.tokenizer)
 
 
+def imaging_of(model: StoredModel) -> Imaging | None:
+    """The processor's files are with the model's, or else with the tokenizer's."""
+    if (vision := model.decoder.vision) is None:
+        return None
+    folder = model.folder
+    if folder is None and model.tokenizer not in (None, "bytes"):
+        folder = model_folder(str(model.tokenizer), key="model.tokenizer", weights=False)
+    if folder is None:
+        return None
+    return Imaging(folder, vision.config.model_type, vision.tokens_per_tile, vision.config.image_token_id)
+
+
 def with_absolute_paths(settings: Settings) -> Settings:
     """So that a run's config.toml works from any folder."""
-    given = {"model.path": settings.model.path, "train.fork": settings.train.fork, "out": settings.out}
+    given = {
+        "model.path": settings.model.path,
+        "model.vision": settings.model.vision,
+        "train.fork": settings.train.fork,
+        "out": settings.out,
+    }
     if settings.model.tokenizer != "bytes":
         given["model.tokenizer"] = settings.model.tokenizer
     paths = {key: Path(name).expanduser() for key, name in given.items() if name}
@@ -175,6 +197,22 @@ def _newest_whole(store: FolderStore, hosts: Group | None = None) -> tuple[Check
         newest = damage[max(damage)]
         raise InputError(f"out has no whole checkpoint to resume: {newest} Restore it, or choose another `out`.")
     return None, damage
+
+
+def _check_modules(settings: Settings, model: StoredModel) -> None:
+    modules = {"language", "vision", "projector"} if model.decoder.vision else {"language"}
+    for key, named in (
+        ("model.freeze", settings.model.freeze or ()),
+        ("optimizer.module_lr", settings.optimizer.module_lr),
+    ):
+        for module in sorted({*named} - modules):
+            raise InputError(
+                f"{key} names {module}, but the model has no image encoder. Remove it, or set model.vision."
+            )
+    if modules <= settings.frozen:
+        raise InputError("model.freeze leaves nothing to learn. Take a module out of it.")
+    if settings.lora and "language" in settings.frozen:
+        raise InputError("model.freeze has language, which [lora] is to adapt. LoRA freezes its weights by itself.")
 
 
 def _check_lora_targets(settings: Settings, model: StoredModel) -> None:

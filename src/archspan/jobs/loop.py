@@ -138,7 +138,7 @@ class Loop:
             "tokens": progress.tokens,
             "step_time": seconds,
             "tokens_per_s": speed,
-            "tflops_per_gpu": speed * self.engine.stages.flops(batch.span) / self.world.size / 1e12,
+            "tflops_per_gpu": self.engine.stages.flops(batch) / seconds / self.world.size / 1e12,
             "peak_memory_gib": totals.peak_bytes / 2**30,
             **{name: _number(value) for name, value in totals.figures.items()},
         } | ({} if totals.finite else {"skipped": True})

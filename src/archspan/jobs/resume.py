@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import NoReturn
 
 from archspan.checkpoint.manifest import Checkpoint
-from archspan.checkpoint.model import StoredModel, check_shapes, find_checkpoint, open_model
+from archspan.checkpoint.model import StoredModel, check_shapes, find_checkpoint, open_model, settings_of
 from archspan.config.course import Course, setting
 from archspan.config.schema import LENGTH_KEYS, Settings
 from archspan.errors import InputError
 from archspan.models.config import read_fields
 
-OF_THE_TENSORS = ("optimizer.name", "lora.rank", "lora.scale", "lora.targets")
+OF_THE_TENSORS = ("optimizer.name", "lora.rank", "lora.scale", "lora.targets", "frozen")
 OF_THE_RUN = (*OF_THE_TENSORS, "seed", "data.seq_len", "train.objective")
 OF_THE_SCHEDULE = (
     *(f"train.{key}" for key in LENGTH_KEYS),
@@ -22,7 +22,7 @@ LR_TOLERANCE = 0.05
 
 def check_same_run(checkpoint: Checkpoint, settings: Settings) -> None:
     """The checks that need no data."""
-    before = _settings_of(checkpoint)
+    before = settings_of(checkpoint)
     for key in _changed(before, settings, OF_THE_RUN):
         _refuse(checkpoint, key, before, settings)
     if before.train.fork or settings.train.fork:
@@ -38,7 +38,7 @@ def check_same_run(checkpoint: Checkpoint, settings: Settings) -> None:
 
 
 def check_same_course(checkpoint: Checkpoint, course: Course, data_fingerprint: str) -> None:
-    before, settings, progress = _settings_of(checkpoint), course.settings, checkpoint.run.progress
+    before, settings, progress = settings_of(checkpoint), course.settings, checkpoint.run.progress
     if data_fingerprint != checkpoint.run.data.fingerprint:
         keys = (*(f"data.{key}" for key, _ in settings.data if key != "cache"), "model.tokenizer")
         for key in _changed(before, settings, keys):
@@ -58,7 +58,7 @@ def check_same_course(checkpoint: Checkpoint, course: Course, data_fingerprint: 
 
 def check_fork(checkpoint: Checkpoint, settings: Settings, model: StoredModel) -> None:
     """A fork may change anything but the tensors that it takes over."""
-    before = _settings_of(checkpoint)
+    before = settings_of(checkpoint)
     for key in _changed(before, settings, OF_THE_TENSORS):
         raise InputError(
             f"train.fork: {_change(key, before, settings)}, so its weights and moments don't fit. "
@@ -66,7 +66,7 @@ def check_fork(checkpoint: Checkpoint, settings: Settings, model: StoredModel) -
         )
     if settings.model.path not in (None, before.model.path, settings.train.fork):
         _check_origin(checkpoint, open_model(settings.model, settings.seed), before, settings)
-    if not settings.lora:
+    if not settings.saves_in_part:
         stored = checkpoint.tensors("weights")
         check_shapes(stored, model.random, "train.fork")
         if lost := stored.shapes.keys() - model.random.shapes.keys():
@@ -75,21 +75,21 @@ def check_fork(checkpoint: Checkpoint, settings: Settings, model: StoredModel) -
 
 def _must_compare(before: Settings, settings: Settings) -> bool:
     """Under the same words, only local files can have changed. A run that was the start may have gone on since."""
-    if _changed(before, settings, ("model.path", "model.revision", "model.init", "model.config")):
+    if _changed(before, settings, ("model.path", "model.revision", "model.init", "model.config", "model.vision")):
         return True
     path = settings.model.path
     return path is not None and Path(path).exists() and find_checkpoint(path, "model.path") is None
 
 
 def _check_origin(checkpoint: Checkpoint, model: StoredModel, before: Settings, settings: Settings) -> None:
-    if model.origin.fingerprint != checkpoint.run.origin.fingerprint:
-        for key in _changed(before, settings, ("model.path", "model.revision", "model.init")):
+    now, then = (
+        (origin.fingerprint, origin.vision and origin.vision.fingerprint)
+        for origin in (model.origin, checkpoint.run.origin)
+    )
+    if now != then:
+        for key in _changed(before, settings, ("model.path", "model.revision", "model.init", "model.vision")):
             _refuse(checkpoint, key, before, settings)
         _refuse_because(checkpoint, "the weights in model.path are not those that the run began with")
-
-
-def _settings_of(checkpoint: Checkpoint) -> Settings:
-    return Settings.model_validate(checkpoint.run.settings)
 
 
 def _changed(before: Settings, after: Settings, keys: tuple[str, ...]) -> list[str]:
@@ -97,6 +97,8 @@ def _changed(before: Settings, after: Settings, keys: tuple[str, ...]) -> list[s
 
 
 def _change(key: str, before: Settings, after: Settings) -> str:
+    if key == "frozen":
+        return f"model.freeze is {sorted(after.frozen)}, but was {sorted(before.frozen)}"
     if key == "lora.scale":
         return f"lora.alpha / lora.rank is {setting(after, key)}, but was {setting(before, key)}"
     old, new = ("unset" if (value := setting(side, key)) is None else repr(value) for side in (before, after))

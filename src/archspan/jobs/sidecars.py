@@ -1,4 +1,4 @@
-"""The small files that travel with weights: config, generation config, tokenizer and chat template."""
+"""The small files that travel with weights: configs, tokenizer and chat template."""
 
 import json
 import tempfile
@@ -31,7 +31,7 @@ def checkpoint_files(inputs: Inputs) -> tuple[dict[str, bytes], str | None]:
 
 
 def config_files(model: StoredModel) -> dict[str, bytes]:
-    files = _read(model.folder, ("generation_config.json",)) if model.folder else {}
+    files = _read(model.folder, ("generation_config.json", "*processor_config.json")) if model.folder else {}
     return files | {"config.json": as_json(model.fields)}
 
 

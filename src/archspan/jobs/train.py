@@ -17,7 +17,7 @@ from archspan.checkpoint.tensors import Tensors
 from archspan.config.course import Course
 from archspan.config.load import updated
 from archspan.config.schema import LENGTH_KEYS, Settings
-from archspan.engine.engine import Engine, language_model
+from archspan.engine.engine import Engine, towers_of
 from archspan.engine.memory import default_micro_batch
 from archspan.errors import InputError, RunError
 from archspan.jobs.inputs import Inputs, open_inputs, resolved_course, store_of, verified
@@ -73,8 +73,12 @@ def _checked_inputs(settings: Settings, ranks: int, per_node: int) -> Inputs:
 
 
 def _pin_base(inputs: Inputs) -> None:
-    """A LoRA run's checkpoints are nothing without its base, so the run that the base is from must not prune it."""
-    if inputs.settings.lora and (path := inputs.model.origin.path) and (base := find_checkpoint(path, "model.path")):
+    """Checkpoints of only what learns need the base, so the run that the base is from must not prune it."""
+    if (
+        inputs.settings.saves_in_part
+        and (path := inputs.model.origin.path)
+        and (base := find_checkpoint(path, "model.path"))
+    ):
         try:
             (base.folder / PINNED).touch()
         except OSError as error:
@@ -130,7 +134,7 @@ def _recording(
 
 def _loaded_engine(inputs: Inputs, base: Tensors | None, settings: Settings, world: World) -> Engine:
     check_transport(world, settings.out_folder / "logs", settings.allow_tcp)
-    engine = Engine([language_model(inputs.model.decoder, settings, inputs.placement, world.device)], settings, world)
+    engine = Engine(towers_of(inputs.model.decoder, settings, inputs.placement, world.device), settings, world)
     engine.load(base, inputs.checkpoint)
     log.info("%s", _description(inputs, settings, world))
     log.debug("Stages: %s", engine.stages.graph)
@@ -169,6 +173,8 @@ def _description(inputs: Inputs, settings: Settings, world: World) -> str:
     sizes = {"dp": inputs.placement.dp} | {key: getattr(settings.layout, key) for key in ("tp", "cp", "pp", "vp")}
     layout = " x ".join(f"{key} {size}" for key, size in sizes.items() if size > 1)
     layout += f", with the experts over {settings.layout.ep} ranks" if settings.layout.ep > 1 else ""
+    if own := settings.layout.vision.ranks:
+        layout += f"{layout and ', '}with the encoder on {own} more rank(s)"
     return (
         f"Training {model.fields['model_type']} ({count:,} parameters) from {start}, "
         f"in {settings.train.precision} on {world.device.type}{layout and ', '}{layout}."

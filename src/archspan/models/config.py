@@ -14,6 +14,7 @@ from transformers import CONFIG_MAPPING
 from archspan.errors import InputError
 from archspan.models import FAMILIES, Decoder
 from archspan.models.decoder import NEUTRAL, ROPE_TYPES
+from archspan.models.vision import VISION_FAMILIES
 
 Fields = dict[str, Any]
 
@@ -22,13 +23,13 @@ PATTERNS = ("hybrid_override_pattern", "layers_block_type")  # of a hybrid's lay
 DTYPE_FIELDS = ("dtype", "torch_dtype")
 
 
-def read_fields(path: Path) -> Fields:
+def read_fields(path: Path, key: str = "model.path") -> Fields:
     try:
         fields = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
-        raise InputError(f"model.path: {path} is not a readable config.json: {error}") from None
+        raise InputError(f"{key}: {path} is not a readable config.json: {error}") from None
     if not isinstance(fields, dict):
-        raise InputError(f"model.path: {path} is not a model's config.json.")
+        raise InputError(f"{key}: {path} is not a model's config.json.")
     return fields
 
 
@@ -43,6 +44,8 @@ def overridden(fields: Fields, overrides: Mapping[str, Any]) -> Fields:
             "To use that model as it is, unset the overrides with `model.config=`."
         )
     merged = fields | overrides
+    if merged.get("model_type") in VISION_FAMILIES.parts:
+        return _with_halves(fields, overrides)
     known = {*_config_class(merged)().to_dict(), *fields, *NEUTRAL, *ROPE_FIELDS, *DTYPE_FIELDS, "head_dim"}
     known |= {*_config_class(merged).attribute_map, *((*PATTERNS, "num_hidden_layers") if known & {*PATTERNS} else ())}
     _require_known(overrides, known, "model.config", "this model's config")
@@ -76,7 +79,13 @@ def with_dtype(fields: Fields, dtype: str) -> Fields:
 
 def decoder_of(fields: Fields) -> Decoder:
     config = _parsed(fields)
-    return FAMILIES.parts[fields["model_type"]](config)
+    if fields["model_type"] not in VISION_FAMILIES.parts:
+        return FAMILIES.parts[fields["model_type"]](config)
+    text, vision = config.text_config, VISION_FAMILIES.parts[fields["model_type"]](config)
+    text.tie_word_embeddings, text.dtype = config.tie_word_embeddings, config.dtype or text.dtype
+    if not 0 <= config.image_token_id < text.vocab_size:
+        vision.refuse("image_token_id", config.image_token_id, f"the vocabulary has {text.vocab_size} tokens")
+    return FAMILIES.find(text.model_type, "model.config.text_config.model_type")(text, vision)
 
 
 def _parsed(fields: Fields) -> Any:
@@ -95,8 +104,28 @@ def _special_float(table: Fields) -> Any:
 def _config_class(fields: Fields) -> Any:
     if "model_type" not in fields:
         raise InputError("model.path is not set to a model. Name one, or describe one with model.config.model_type.")
-    FAMILIES.find(fields["model_type"], "model.config.model_type")
+    if fields["model_type"] not in VISION_FAMILIES.parts:
+        FAMILIES.find(fields["model_type"], "model.config.model_type")
     return CONFIG_MAPPING[fields["model_type"]]
+
+
+def _with_halves(fields: Fields, overrides: Fields) -> Fields:
+    """A vision-language model's config has a table for each half, and an override changes only what it names there."""
+    merged = fields | overrides
+    usual = _config_class(merged)().to_dict()
+    _require_known(overrides, {*usual, *fields, *DTYPE_FIELDS, "image_token_id"}, "model.config", "this model's config")
+    for half in overrides.keys() & {"text_config", "vision_config"}:
+        if not isinstance(given := overrides[half], dict):
+            raise InputError(f"model.config.{half} = {given!r} must be a table.")
+        own = fields.get(half) or {"model_type": given.get("model_type", usual[half]["model_type"])}
+        if half == "text_config":
+            merged[half] = overridden({"model_type": "llama"} | own, given)
+        else:
+            _require_known(
+                given, {*usual[half], *own, "vision_use_head"}, f"model.config.{half}", "the encoder's config"
+            )
+            merged[half] = own | given
+    return merged
 
 
 def _with_pattern(merged: Fields, overrides: Mapping[str, Any]) -> Fields:

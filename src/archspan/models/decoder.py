@@ -1,6 +1,7 @@
 """The decoder that the families share. A family is a subclass that says how it differs."""
 
 import math
+from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple, NoReturn, cast
 
 import torch
@@ -9,6 +10,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from archspan.config.rules import Sizes
 from archspan.errors import InputError
+from archspan.models.vision import Vision
 from archspan.nn.attention import Attention, Rotary
 from archspan.nn.block import Block, Parts
 from archspan.nn.embedding import Embedding, vocabulary_weight
@@ -18,6 +20,8 @@ from archspan.nn.mlp import GATED, MLP, Projections
 from archspan.nn.moe import MoE
 from archspan.nn.norm import RMSNorm
 from archspan.nn.router import Router, Routing
+from archspan.nn.vision import Merge
+from archspan.parallel.weight import Weight
 from archspan.registry import Registry
 
 FAMILIES: Registry[type["Decoder"]] = Registry("model family")  # by the config's `model_type`
@@ -69,10 +73,11 @@ class Decoder:
     expert_width: ClassVar[str | None] = None  # the field that has it, if the family has experts
     beyond_peft: ClassVar[tuple[str, ...]] = ()  # parts of the names of projections that PEFT cannot adapt
 
-    def __init__(self, config: PreTrainedConfig) -> None:
-        self.config = config
+    def __init__(self, config: PreTrainedConfig, vision: Vision | None = None) -> None:
+        """With `vision`, this is the language model of that."""
+        self.config, self.vision = config, vision
         self.check()
-        self.sizes = self.measured()
+        self.sizes = replace(self.measured(), encoder=vision.sizes if vision else None)
         if self.sizes.heads % self.sizes.kv_heads:
             self.refuse("num_key_value_heads", f"it must divide num_attention_heads = {self.sizes.heads}")
         if self.sizes.head_dim % 2:
@@ -107,7 +112,11 @@ class Decoder:
     @property
     def architecture(self) -> str:
         """The name by which servers find the model's code."""
-        return type(self.config).__name__.removesuffix("Config") + "ForCausalLM"
+        return (
+            self.vision.architecture
+            if self.vision
+            else type(self.config).__name__.removesuffix("Config") + "ForCausalLM"
+        )
 
     def attention_options(self, layer: int) -> dict[str, Any]:
         """Keyword arguments of `Attention`."""
@@ -138,20 +147,31 @@ class Decoder:
         return RMSNorm(name, self.sizes.hidden, self.config.rms_norm_eps)
 
     def blocks(self, parts: Parts) -> list[Block]:
-        """The whole model, declared without memory."""
+        """The whole language model, declared without memory."""
         shape = self.sizes.vocabulary, self.sizes.hidden, parts, self.config.initializer_range
         table = vocabulary_weight(self.embedding_name, *shape)
         head = table if self.config.tie_word_embeddings else vocabulary_weight(self.head_name, *shape)
         multipliers = self.multipliers()
         blocks = [
             Embedding(table, parts, self.padding(), multipliers.embedding),
+            *([Merge(self.sizes.hidden, parts)] if self.vision else []),
             *(self.layer(index, parts) for index in range(self.sizes.layers)),
             Head(self.norm(self.final_norm_name), head, parts, multipliers.logits),
         ]
-        if parts.lora:
-            for weight in (weight for block in blocks for weight in block.weights()):
+        for weight in dict.fromkeys(weight for block in blocks for weight in block.weights()):
+            if parts.lora or "language" in parts.frozen:
                 weight.requires_grad_(".lora_" in weight.boxes[0].name)
+            if self.vision:
+                weight.boxes = tuple(replace(box, name=self.stored_name(box.name)) for box in weight.boxes)
         return blocks
+
+    def stored_name(self, name: str) -> str:
+        return self.vision.language_name(name) if self.vision else name
+
+    def every_weight(self) -> list[Weight]:
+        """Of one process, the encoder's included."""
+        blocks = [*self.blocks(Parts()), *(self.vision.blocks(Parts()) if self.vision else ())]
+        return [weight for block in blocks for weight in block.weights()]
 
     def check(self) -> None:
         config, fields = self.config, self.config.to_dict()

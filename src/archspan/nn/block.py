@@ -37,6 +37,7 @@ class Parts:
     lora: LoraSettings | None = None
     objective: Objective | None = None
     balance_loss: float | None = 0.0  # its weight; None stands for the model's own
+    frozen: frozenset[str] = frozenset()  # modules
 
 
 class Kept(NamedTuple):

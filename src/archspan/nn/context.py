@@ -32,6 +32,8 @@ _CHANGING_SHAPES = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, 
 class Context(ABC):
     """`tokens` and `positions` cover the rows that a layer has after gathering over tp."""
 
+    in_image: Tensor  # [T] whether a row's token stands for a part of an image
+
     def __init__(self, tokens: Tensor, positions: Tensor) -> None:
         self.tokens, self.positions = tokens, positions
         self.angles: dict[object, tuple[Tensor, Tensor]] = {}  # shared by the layers that have the same RoPE
@@ -46,9 +48,9 @@ class Context(ABC):
         `coarse` says that the gradients are about to be cast to FP8, so that their sums need less care.
         """
 
-    @abstractmethod
     def recur(self, xbc: Tensor, dt: Tensor, recurrence: Recurrence, layer: object) -> Tensor:
         """Mamba-2's convolution and scan, which start afresh with each document."""
+        raise TypeError(f"The rows of a {type(self).__name__} have no order to scan in.")
 
 
 class PackedContext(Context):

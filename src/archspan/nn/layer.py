@@ -7,7 +7,6 @@ from torch import Tensor, nn
 
 from archspan.nn.block import Block, Kept, Rows, times
 from archspan.nn.context import Context
-from archspan.nn.norm import RMSNorm
 
 
 class Mixer(nn.Module, ABC):
@@ -30,7 +29,7 @@ class Layer(Block):
 
     recomputes = True
 
-    def __init__(self, width: int, pairs: Sequence[tuple[RMSNorm, Mixer]], multiplier: float = 1.0) -> None:
+    def __init__(self, width: int, pairs: Sequence[tuple[nn.Module, Mixer]], multiplier: float = 1.0) -> None:
         super().__init__()
         self.writes, self.pairs, self.multiplier = {"hidden": width}, pairs, multiplier
         self.parts = nn.ModuleList(part for pair in pairs for part in pair)

@@ -29,8 +29,9 @@ class Weight(nn.Parameter):
     sliced: bool  # over the tensor-parallel ranks; otherwise each has all of it, and a part of its gradient
     expert: bool  # split over the expert-parallel ranks instead, by whole experts
     start: Start
+    module: str  # "language", "vision" or "projector"
     projection: bool  # a layer's matrix, as opposed to an embedding, a norm or a bias
-    adjusted: bool  # kept in fp32, and moved by a rule of its own rather than by a gradient
+    adjusted: bool  # kept in fp32 and saved, but moved by a rule of its own, if at all
     fp8: bool  # every use of it is an FP8 matmul, so if it is frozen it can be stored in FP8
     scale: Tensor | None  # of a weight that is stored in FP8
     derived: Any  # what a matmul made from the current values; dropped when those change
@@ -45,7 +46,7 @@ class Weight(nn.Parameter):
         weight.local_shape = (rows, len(boxes[0].columns)) if len(boxes[0].whole) > 1 else (rows,)
         weight.boxes, weight.sliced, weight.start = tuple(boxes), sliced, start
         weight.expert = weight.adjusted = weight.projection = weight.fp8 = weight.written = False
-        weight.scale = weight.derived = None
+        weight.module, weight.scale, weight.derived = "language", None, None
         return weight
 
     @property

@@ -1,0 +1,99 @@
+"""`model.vision`: a language model and an image encoder as one LLaVA, with the files that its processor loads from."""
+
+import json
+import shutil
+import tempfile
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from transformers import AutoTokenizer
+
+from archspan.errors import InputError
+from archspan.hub import model_folder
+from archspan.models.config import Fields, decoder_of, read_fields
+
+IMAGE_TOKEN = "<image>"
+ENCODERS = {"clip": "clip_vision_model", "siglip": "siglip_vision_model"}
+ROW_MULTIPLE = 64  # of a vocabulary that has to grow
+
+# A language model's template takes each turn as a string, and a processor gives it lists of parts.
+FLATTEN = (
+    "{%- set flat = namespace(turns=[], text='') -%}{%- for turn in messages -%}"
+    "{%- if turn.content is string or not turn.content -%}{%- set flat.turns = flat.turns + [turn] -%}{%- else -%}"
+    "{%- set flat.text = '' -%}{%- for part in turn.content -%}"
+    "{%- set flat.text = flat.text + (part.text if part.type == 'text' else '" + IMAGE_TOKEN + "\\n') -%}{%- endfor -%}"
+    "{%- set flat.turns = flat.turns + [dict(turn, content=flat.text)] -%}{%- endif -%}{%- endfor -%}"
+    "{%- set messages = flat.turns %}"
+)
+
+
+class Joined(NamedTuple):
+    fields: Fields
+    files: tempfile.TemporaryDirectory[str]  # the tokenizer, the processor and the generation config
+
+
+def join(text: Fields, folder: Path | None, tokenizer: str | None, encoder: str) -> Joined:
+    """`folder` and `tokenizer` are the language model's."""
+    if "vision_config" in text:
+        raise InputError(f"model.vision = {encoder!r}, but model.path has an encoder already. Unset model.vision.")
+    if tokenizer in (None, "bytes"):
+        raise InputError("model.vision needs a tokenizer's files. Name a hub id or a folder in model.tokenizer.")
+    return _joined(json.dumps(text), folder, tokenizer, encoder)
+
+
+@cache
+def _joined(text_json: str, folder: Path | None, tokenizer_name: str, encoder: str) -> Joined:
+    text, source = json.loads(text_json), model_folder(encoder, key="model.vision", weights=False)
+    vision, files = _encoder_fields(source), tempfile.TemporaryDirectory(prefix="archspan-joined-")
+    tokenizer = AutoTokenizer.from_pretrained(model_folder(tokenizer_name, key="model.tokenizer", weights=False))
+    tokenizer.add_tokens([IMAGE_TOKEN], special_tokens=True)
+    if isinstance(tokenizer.chat_template, str):
+        tokenizer.chat_template = FLATTEN + tokenizer.chat_template
+    tokenizer.save_pretrained(files.name)
+
+    language, token = decoder_of(text), tokenizer.convert_tokens_to_ids(IMAGE_TOKEN)
+    vocabulary, summary = language.sizes.vocabulary, vision["model_type"] == ENCODERS["clip"]
+    strategy = "default" if summary else "full"
+    fields = {
+        "model_type": "llava",
+        "text_config": text
+        | {"vocab_size": vocabulary if token < vocabulary else (token // ROW_MULTIPLE + 1) * ROW_MULTIPLE},
+        "vision_config": vision,
+        "image_token_index": token,
+        "vision_feature_select_strategy": strategy,
+        "tie_word_embeddings": language.config.tie_word_embeddings,
+    }
+    joined = decoder_of(fields).vision
+    processor = {
+        "processor_class": "LlavaProcessor",
+        "image_token": IMAGE_TOKEN,
+        "patch_size": joined.tiling.patch,  # type: ignore[union-attr]
+        "num_additional_image_tokens": int(summary),
+        "vision_feature_select_strategy": strategy,
+    }
+    Path(files.name, "processor_config.json").write_text(json.dumps(processor, indent=2))
+    Path(files.name, "preprocessor_config.json").write_text(json.dumps(_image_processor(source, summary), indent=2))
+    if folder is not None and (folder / "generation_config.json").is_file():
+        shutil.copyfile(folder / "generation_config.json", Path(files.name, "generation_config.json"))
+    return Joined(fields | {"image_seq_length": joined.tokens_per_tile}, files)  # type: ignore[union-attr]
+
+
+def _encoder_fields(folder: Path) -> Fields:
+    fields = read_fields(folder / "config.json", "model.vision")
+    if (kind := fields.get("model_type")) in ENCODERS:
+        fields = fields.get("vision_config", {}) | {"model_type": ENCODERS[kind]}
+    elif kind not in ENCODERS.values():
+        raise InputError(f"model.vision is a {kind!r} model. Name a CLIP or a SigLIP, or the vision half of one.")
+    return fields | ({"vision_use_head": False} if fields["model_type"] == ENCODERS["siglip"] else {})
+
+
+def _image_processor(folder: Path, clip: bool) -> Fields:
+    alone, nested = folder / "preprocessor_config.json", folder / "processor_config.json"
+    if alone.is_file():
+        fields = read_fields(alone, "model.vision")
+    elif not (nested.is_file() and (fields := read_fields(nested, "model.vision").get("image_processor", {}))):
+        raise InputError(f"model.vision: {folder} has no preprocessor_config.json. Save its image processor there.")
+    fields.pop("feature_extractor_type", None)
+    kind = "CLIPImageProcessor" if clip else "SiglipImageProcessor"
+    return fields | {"image_processor_type": kind, "processor_class": "LlavaProcessor"}
