@@ -42,6 +42,7 @@ BF16 = (1e-3, 1e-2, 2e-2)
 FP8 = (5e-3, 4e-2, 4e-2)
 ROUTED_BF16 = (3e-3, *BF16[1:])  # rounding sends a few tokens to other experts
 FROM_ZERO = 3e-1  # of a tensor that starts at zero, so this is a share of the update, not of the weight
+START_AT_ZERO = ("conv1d.bias", "correction_bias", "linear_1.bias", "linear_2.bias")
 FP8_ADAPTER = (*FP8[:2], FROM_ZERO)
 
 EVERY_KIND = """
@@ -196,6 +197,7 @@ RINGS = {
     "pictures-fp32": (PICTURES, {"pictures": (QWEN3, 0.6)}, EXACT),
     "pictures-fp32-rare": (SOME_PICTURES, {"pictures": (QWEN3, 0.04), "train__global_batch": 3}, EXACT),
     "pictures-fp32-experts-muon": (EXPERT_PICTURES, {"pictures": (QWEN3_MOE, 0.6), "optimizer__name": "muon"}, EXACT),
+    "pictures-fp8": (SOME_PICTURES, {"pictures": (QWEN3, 0.6), "train__precision": "fp8"}, FP8),
     "pictures-fp32-lora": (SOME_PICTURES, {"pictures": (QWEN3, 0.6), "lora__rank": 4}, EXACT),
     **{
         f"pictures-fp32-frozen-{'-'.join(frozen)}": (
@@ -236,7 +238,7 @@ def assert_same_run(out, reference, tolerances):
     ]
     weights = stored(out), stored(reference)
     if tolerances is not EXACT:
-        for name in [name for name in weights[0] if name.endswith(("conv1d.bias", "correction_bias"))]:
+        for name in [name for name in weights[0] if name.endswith(START_AT_ZERO)]:
             assert distance(*(own.pop(name) for own in weights)) < FROM_ZERO
     gaps = max(gaps[0], gaps[2]), gaps[1], worst(*weights)
     print("differences of loss, gradient norm and weights:", *(f"{gap:.1e}" for gap in gaps))

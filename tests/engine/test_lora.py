@@ -93,6 +93,24 @@ def test_adapted_experts_and_scans_are_those_of_the_merged_model(config, documen
             archspan.export(None, export)
 
 
+@pytest.mark.parametrize("targets", [["w2"], ["w1"], ["w1", "w3"], ["w3", "w2"], ["q_proj", "w1", "w3"]], ids=" ".join)
+def test_an_adapter_of_some_of_the_experts_matrices_loads_whole_in_peft_or_is_refused(targets, documents, tmp_path):
+    base = save_reference(tmp_path / "base", QWEN3 | {"model_type": "mixtral", "num_hidden_layers": 1})
+    options = {"model__path": tmp_path / "base", "lora__targets": targets, "optimizer__lr": 0.02, "train__steps": 2}
+    archspan.train(None, run_settings(tmp_path / "run", documents, {}, **options))
+    export = {"model.path": tmp_path / "run", "out": tmp_path / "out"}
+    if targets != ["w2"]:
+        with pytest.raises(archspan.InputError, match="PEFT has no place"):
+            archspan.export(None, export | {"export.adapter": True})
+        return
+    merged, samples = AutoModelForCausalLM.from_pretrained(archspan.export(None, export)), random_samples([(40,)])
+    expected = reference_loss(merged, samples)
+    adapted = PeftModel.from_pretrained(
+        base, archspan.export(None, export | {"export.adapter": True, "out": tmp_path / "a"})
+    )
+    assert distance(reference_loss(adapted, samples), expected) < 1e-5
+
+
 def test_frozen_matrices_are_stored_in_fp8_and_have_no_gradient():
     engine = open_engine({"model.config": QWEN3, "lora.rank": 4, "train.precision": "fp8"})
     frozen = [buffer for buffer in engine.stages.buffers if not buffer.learns]

@@ -113,3 +113,32 @@ def test_a_hybrid_is_cut_to_its_first_layers(stored):
         overridden(fields, {"num_hidden_layers": 5})
     with pytest.raises(InputError, match="M for Mamba"):
         overridden(fields, {"hybrid_override_pattern": "MA"})
+
+
+@pytest.mark.parametrize(
+    ("kind", "names"),
+    [("qwen3_moe", ("num_experts", "num_local_experts")), ("nemotron_h", ("n_routed_experts", "num_local_experts"))],
+)
+def test_an_override_by_either_name_of_a_field_wins(kind, names):
+    for stored, given in (names, names[::-1]):
+        once = overridden({"model_type": kind, stored: 8}, {given: 16})
+        assert decoder_of(once).sizes.experts == 16
+        assert decoder_of(overridden(once, {stored: 32})).sizes.experts == 32
+
+
+@pytest.mark.parametrize(
+    ("kind", "field", "value"),
+    [
+        ("nemotron_h", "tie_word_embeddings", True),
+        ("nemotron_h", "n_shared_experts", 0),
+        ("nemotron_h", "time_step_min", 0.0),
+        ("nemotron_h", "rope_theta", 5),
+        ("granitemoe", "logits_scaling", 0),
+        ("granitemoe", "num_experts", 16),
+        ("mixtral", "router_jitter_noise", 0.1),
+        ("mixtral", "num_experts_per_tok", 9),
+    ],
+)
+def test_a_field_of_experts_or_scans_that_is_not_computed_is_refused(kind, field, value):
+    with pytest.raises(InputError, match=field.removesuffix("theta")):
+        decoder_of(overridden({"model_type": kind}, {field: value}))

@@ -177,7 +177,9 @@ def origin_of(path: str, revision: str | None = None) -> Origin:
 def check_shapes(stored: Tensors, wanted: Tensors, key: str) -> None:
     for name, shape in wanted.shapes.items():
         if name not in stored.shapes:
-            raise InputError(f"{key} has no tensor {name}, which the model's config asks for.")
+            fused = any(own.endswith(".experts.down_proj") for own in stored.shapes)
+            cure = " Its experts are fused. Save it again without save_original_format=False." if fused else ""
+            raise InputError(f"{key} has no tensor {name}, which the model's config asks for.{cure}")
         if stored.shapes[name] != shape:
             raise InputError(f"{key} has {name} as {stored.shapes[name]}, but model.config makes it {shape}.")
 

@@ -60,7 +60,7 @@ def check_ids(stretches: Iterable[Stretch], vocab_size: int, cache: Path) -> Non
             if record and not build_once(record, partial(_remember, part, pool, record), wait=wait):
                 waiting.append((part, record, True))  # another process is reading it
                 continue
-            lowest, highest = json.loads(record.read_bytes()) if record else _extremes(part, pool)
+            lowest, highest = _recalled(record) if record else _extremes(part, pool)
             if part.complements:
                 lowest, highest = 0, max(~lowest, highest)
             require_in_vocabulary(lowest, highest, vocab_size, part.name)
@@ -123,3 +123,10 @@ def _blocks(descriptor: int, places: range, itemsize: int) -> Iterator[range]:
     except OSError as error:
         if error.errno != errno.ENXIO:  # no more data
             raise
+
+
+def _recalled(record: Path) -> list[int]:
+    try:
+        return json.loads(record.read_bytes())
+    except ValueError:
+        raise InputError(f"data.cache: {record} is damaged. Delete it, and it is made again.") from None

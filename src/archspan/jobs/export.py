@@ -129,11 +129,7 @@ def _plan(model: StoredModel, settings: Settings, ranks: int, hosts: Group | Non
         if hosts is not None:
             checkpoint.verify(hosts, moments=False)
         source: Tensors = checkpoint.tensors("weights")
-        for name in (
-            name
-            for name in source.shapes
-            if model.decoder.vision or any(part in name for part in model.decoder.beyond_peft)
-        ):
+        for name in model.decoder.beyond_peft(list(source.shapes)):
             raise InputError(
                 f"export.adapter = true, but PEFT has no place for {name}. Unset it to export the merged model."
             )

@@ -46,6 +46,9 @@ def overridden(fields: Fields, overrides: Mapping[str, Any]) -> Fields:
     merged = fields | overrides
     if merged.get("model_type") in VISION_FAMILIES.parts:
         return _with_halves(fields, overrides)
+    for names in map(set, _config_class(merged).attribute_map.items()):  # two names of one field
+        for given in names & overrides.keys() - {*PATTERNS, "layer_types"}:
+            merged |= dict.fromkeys(names & merged.keys(), overrides[given])
     known = {*_config_class(merged)().to_dict(), *fields, *NEUTRAL, *ROPE_FIELDS, *DTYPE_FIELDS, "head_dim"}
     known |= {*_config_class(merged).attribute_map, *((*PATTERNS, "num_hidden_layers") if known & {*PATTERNS} else ())}
     _require_known(overrides, known, "model.config", "this model's config")
@@ -125,6 +128,8 @@ def _with_halves(fields: Fields, overrides: Fields) -> Fields:
                 given, {*usual[half], *own, "vision_use_head"}, f"model.config.{half}", "the encoder's config"
             )
             merged[half] = own | given
+    for name in {"image_token_id", "image_token_index"} & overrides.keys():
+        merged |= dict.fromkeys({"image_token_id", "image_token_index"} & merged.keys(), overrides[name])
     return merged
 
 
@@ -156,7 +161,9 @@ def _rope(fields: Fields, overrides: Mapping[str, Any]) -> Fields:
     if "rope_theta" in overrides:
         given["rope_theta"] = overrides["rope_theta"]
 
-    old = _without(_parsed(fields).rope_parameters, {"type"})
+    if getattr(config := _parsed(fields), "rope_parameters", None) is None:
+        raise InputError(f"model.config: {fields['model_type']} has no rotary positions. Unset the rope_ fields.")
+    old = _without(config.rope_parameters, {"type"})
     kind = given.get("rope_type", old["rope_type"])
     if kind in ROPE_TYPES:
         known = {"rope_type", "rope_theta", "partial_rotary_factor", *ROPE_TYPES[kind]}

@@ -71,7 +71,6 @@ class Decoder:
     computes: ClassVar[tuple[str, ...]] = ()  # the fields of NEUTRAL that this family takes at any value
     embedding_name, final_norm_name, head_name = "model.embed_tokens", "model.norm", "lm_head"
     expert_width: ClassVar[str | None] = None  # the field that has it, if the family has experts
-    beyond_peft: ClassVar[tuple[str, ...]] = ()  # parts of the names of projections that PEFT cannot adapt
 
     def __init__(self, config: PreTrainedConfig, vision: Vision | None = None) -> None:
         """With `vision`, this is the language model of that."""
@@ -165,6 +164,12 @@ class Decoder:
                 weight.boxes = tuple(replace(box, name=self.stored_name(box.name)) for box in weight.boxes)
         return blocks
 
+    def beyond_peft(self, adapted: list[str]) -> list[str]:
+        """The adapter's tensors that PEFT would drop or refuse. It takes an expert's last matrix, or all three."""
+        of_experts = [name for name in adapted if ".experts." in name]
+        kinds = {name.split(".")[-3] for name in of_experts}
+        return adapted if self.vision else [] if len(kinds) == 3 or kinds <= {"down_proj", "w2"} else of_experts
+
     def stored_name(self, name: str) -> str:
         return self.vision.language_name(name) if self.vision else name
 
@@ -177,6 +182,8 @@ class Decoder:
         config, fields = self.config, self.config.to_dict()
         for field, neutral in NEUTRAL.items():
             if field not in self.computes and fields.get(field) not in (None, *neutral):
+                if self.expert_width and field.endswith("_experts"):
+                    self.refuse(field, "this family counts them in num_local_experts")
                 self.refuse(field, f"set it to {neutral[0]!r}" if neutral else "set it to null")
         self.require_positive(*SIZES, *(field for field in OPTIONAL_SIZES if fields.get(field) is not None))
         if routing := self.routing():
@@ -188,10 +195,10 @@ class Decoder:
         if not all(name.endswith("ForCausalLM") for name in config.architectures or ()):
             self.refuse("architectures", "only causal language models are trained")
 
-    def require_positive(self, *fields: str) -> None:
+    def require_positive(self, *fields: str, whole: bool = True) -> None:
         for field in fields:
-            if not isinstance(value := getattr(self.config, field), int) or value < 1:
-                self.refuse(field, "it must be a positive integer")
+            if not isinstance(value := getattr(self.config, field), int if whole else int | float) or value <= 0:
+                self.refuse(field, f"it must be a positive {'integer' if whole else 'number'}")
 
     def refuse(self, field: str, cure: str) -> NoReturn:
         value = getattr(self.config, field, None)

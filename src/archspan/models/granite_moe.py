@@ -13,7 +13,6 @@ from archspan.nn.mlp import Projections
 class GraniteMoe(Decoder):
     computes = ("attention_bias", "num_local_experts")
     expert_width = "intermediate_size"
-    beyond_peft = ("input_linear", "output_linear")
 
     def multipliers(self) -> Multipliers:
         config, usual = self.config, 1 / math.sqrt(self.sizes.head_dim)
@@ -23,6 +22,13 @@ class GraniteMoe(Decoder):
             config.residual_multiplier,
             1 / config.logits_scaling,
         )
+
+    def check(self) -> None:
+        super().check()
+        self.require_positive("attention_multiplier", "logits_scaling", whole=False)
+
+    def beyond_peft(self, adapted: list[str]) -> list[str]:
+        return super().beyond_peft(adapted) or [name for name in adapted if "put_linear." in name]
 
     def attention_options(self, layer: int) -> dict[str, Any]:
         return {"qkv_bias": self.config.attention_bias, "out_bias": self.config.attention_bias}

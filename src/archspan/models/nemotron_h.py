@@ -16,15 +16,23 @@ from archspan.nn.router import Routing
 
 BALANCE_LOSS = 1e-4  # the config has none; Nemotron 3 Nano was trained with this
 MAMBA_SIZES = ("mamba_num_heads", "mamba_head_dim", "n_groups", "ssm_state_size", "conv_kernel")
-ONLY = {"mlp_hidden_act": "relu2", "mamba_hidden_act": "silu", "moe_latent_size": None, "num_nextn_predict_layers": 0}
+ONLY = {
+    "mlp_hidden_act": "relu2",
+    "mamba_hidden_act": "silu",
+    "moe_latent_size": None,
+    "num_nextn_predict_layers": 0,
+    "n_shared_experts": 1,
+    "mamba_proj_bias": False,
+    "residual_in_fp32": False,
+    "tie_word_embeddings": False,  # transformers never ties this family
+}
 
 
 @FAMILIES.register("nemotron_h")
 class NemotronH(Decoder):
-    computes = ("mlp_bias",)
+    computes = ("mlp_bias", "num_local_experts")
     embedding_name, final_norm_name = "backbone.embeddings", "backbone.norm_f"
     expert_width = "moe_intermediate_size"
-    beyond_peft = (".experts.", ".out_proj.")
 
     @property
     def pattern(self) -> str:
@@ -76,6 +84,7 @@ class NemotronH(Decoder):
     def check(self) -> None:
         super().check()
         self.require_positive(*MAMBA_SIZES, "moe_shared_expert_intermediate_size", "n_group", "topk_group")
+        self.require_positive("time_step_min", "time_step_max", whole=False)
         config = self.config
         for field, value in ONLY.items():
             if getattr(config, field, value) != value:
@@ -87,6 +96,9 @@ class NemotronH(Decoder):
             self.refuse("n_group", f"it must share out {config.n_routed_experts} experts, at least two to a group")
         if "E" in self.pattern and not config.num_experts_per_tok / in_a_group <= config.topk_group <= config.n_group:
             self.refuse("topk_group", "it must be at most n_group, and hold num_experts_per_tok experts")
+
+    def beyond_peft(self, adapted: list[str]) -> list[str]:
+        return super().beyond_peft(adapted) or [name for name in adapted if ".experts." in name or ".out_proj." in name]
 
     def padding(self) -> None:
         return None

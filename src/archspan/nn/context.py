@@ -26,7 +26,7 @@ LONGEST_COARSE_SUM = 16384  # keys; rounding each tile's part to bf16 then costs
 # torch 2.11 takes grouped heads without being told.
 _GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 _SAME_SHAPES = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
-_CHANGING_SHAPES = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]  # cuDNN plans for each
+CHANGING_SHAPES = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]  # cuDNN plans for each
 
 
 class Context(ABC):
@@ -110,7 +110,7 @@ class PackedContext(Context):
             sizes = self.starts, self.starts, self.longest, self.longest
             return varlen_attn(q, k, v, *sizes, window_size=(window - 1 if window else -1, 0), **_GROUPED)  # type: ignore[return-value, arg-type]
         documents = zip(*(x[None].split(list(self.lengths), 1) for x in (q, k, v)), strict=True)
-        return torch.cat([_causal(*document, window=window, backends=_CHANGING_SHAPES)[0] for document in documents])
+        return torch.cat([_causal(*document, window=window, backends=CHANGING_SHAPES)[0] for document in documents])
 
 
 class CachedContext(Context):
@@ -135,7 +135,7 @@ class CachedContext(Context):
         keys, values = self._cache[layer][:, :, : self.length]
         keys[0, -len(q) :], values[0, -len(q) :] = k, v
         first = max(0, self.length - len(q) + 1 - window) if window else 0
-        return _causal(q[None], keys[:, first:], values[:, first:], window=window, backends=_CHANGING_SHAPES)[0]
+        return _causal(q[None], keys[:, first:], values[:, first:], window=window, backends=CHANGING_SHAPES)[0]
 
     def recur(self, xbc: Tensor, dt: Tensor, recurrence: Recurrence, layer: object) -> Tensor:
         y, self._pasts[layer] = recurrence.after(self._pasts.get(layer), xbc, dt, self.positions)

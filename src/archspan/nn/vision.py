@@ -11,10 +11,11 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import sdpa_kernel
 from torch.nn.functional import layer_norm, pad, scaled_dot_product_attention
 
 from archspan.nn.block import Block, Kept, Parts, Rows
-from archspan.nn.context import Context
+from archspan.nn.context import CHANGING_SHAPES, Context
 from archspan.nn.layer import Mixer
 from archspan.nn.linear import Linear
 from archspan.nn.norm import gain
@@ -52,7 +53,9 @@ class TileContext(Context):
             return v
         filler = len(q) - self.tiles * self.tiling.rows
         q, k, v = (self.by_tile(x).transpose(1, 2) for x in (q, k, v))
-        return pad(scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(0, 1), (0, 0, 0, 0, 0, filler))
+        with sdpa_kernel(CHANGING_SHAPES, set_priority=True):
+            out = scaled_dot_product_attention(q, k, v)
+        return pad(out.transpose(1, 2).flatten(0, 1), (0, 0, 0, 0, 0, filler))
 
     def by_tile(self, rows: Tensor) -> Tensor:
         """[n, P, ...], without the filler."""
