@@ -46,11 +46,10 @@ class Stages:
 
     def flops(self, batch: Batch) -> float:
         """To train on it. A block that has no backward pass counts its forward pass alone."""
-        return sum(
-            batch.rows_within(stage.tower) * block.flops(batch.span) * (1 if block in self._differentiated else 0.5)
-            for stage in self.all
-            for block in stage.blocks
-        )
+        return sum(batch.rows_within(stage.tower) * self._flops_of_a_row(stage, batch.span) for stage in self.all)
+
+    def _flops_of_a_row(self, stage: Stage, span: float) -> float:
+        return sum(block.flops(span) * (1 if block in self._differentiated else 0.5) for block in stage.blocks)
 
 
 def _stages_of(tower: Tower, storage: Storage, span: int, world: World) -> list[Stage]:
