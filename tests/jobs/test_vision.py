@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
@@ -17,7 +18,7 @@ from archspan.jobs.inputs import open_inputs
 from tests.jobs.running import refusal
 from tests.pictures import save_halves, write_captions
 from tests.reference import open_engine
-from tests.small import LLAMA, QWEN3, column, distance, run_settings, stored, whole
+from tests.small import LLAMA, QWEN3, TEMPLATE, column, distance, run_settings, stored, whole
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
@@ -156,3 +157,48 @@ def test_the_real_smolvlm_has_the_loss_of_transformers_and_learns(assets, tmp_pa
     assert distance(first, expected) < 1e-5
     assert second < first - 0.1
     shutil.rmtree(tmp_path)
+
+
+def test_overrides_and_another_template_reach_the_exported_processor(tmp_path):
+    (tmp_path / "own.jinja").write_text(TEMPLATE.replace(":", ">"))
+    archspan.train(None, job(tmp_path, data__chat_template=str(tmp_path / "own.jinja")))
+    whole_tiles = {"model.config.vision_feature_select_strategy": "full"}
+    out = archspan.export(None, {"model.path": tmp_path / "run", "out": tmp_path / "model"} | whole_tiles)
+    turn = {
+        "role": "user",
+        "content": [{"type": "image", "path": str(tmp_path / "3.png")}, {"type": "text", "text": "a"}],
+    }
+    processor = AutoProcessor.from_pretrained(out, backend="pil")
+    tokens = processor.apply_chat_template([turn], tokenize=True, return_dict=True)["input_ids"][0]
+    assert processor.decode(tokens).startswith("u>" + 17 * "<image>" + "\na")
+
+
+def test_a_run_resumes_and_forks_with_its_encoder_moved_but_not_with_another_or_other_rates(tmp_path):
+    run = job(tmp_path, model__freeze=["vision"], train__steps=3, train__stop_at=1) | {
+        "model.config": {"rms_norm_eps": 1e-5}
+    }
+    archspan.train(None, run)
+    assert "optimizer.module_lr is" in refusal(archspan.train, None, run | {"optimizer.module_lr.projector": 0.1})
+    (tmp_path / "encoder").rename(tmp_path / "moved")
+    assert "model.vision: the run needs its base model" in refusal(archspan.train, None, run)
+    run |= {"model.vision": str(tmp_path / "moved"), "train.stop_at": 2}
+    assert archspan.train(None, run)["step"] == 2
+
+    fork = run | {"out": tmp_path / "fork", "train.fork": run["out"], "train.stop_at": None}
+    (tmp_path / "other").mkdir()
+    other = save_halves(tmp_path / "other", QWEN3, "siglip")["model__vision"]
+    assert "model.vision is" in refusal(archspan.train, None, fork | {"model.vision": other})
+    assert archspan.train(None, fork)["step"] == 3
+
+
+def test_what_would_silently_lose_the_images_is_refused(tmp_path):
+    run = job(tmp_path, model__freeze=["vision", "language"])
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"prompt": "a", "completion": "b", "picture": "3.png"}))
+    assert "no image in its first samples" in refusal(
+        archspan.train, None, run | {"data.path": tmp_path / "rows.jsonl"}
+    )
+    halves = {key: run[key] for key in ("model.path", "model.vision")}
+    assert "this row has an image" in refusal(archspan.generate, None, halves | {"data.path": run["data.path"]})
+    assert "is empty" in refusal(archspan.generate, None, halves | {"generate.prompt": ""})
+    Image.new("I;16", (20, 20), 30000).save(tmp_path / "3.png")
+    assert "3.png cannot be read (it has more than 8 bits" in refusal(archspan.train, None, run)

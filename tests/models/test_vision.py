@@ -15,7 +15,7 @@ from archspan.models.config import decoder_of, overridden
 from archspan.nn.context import CachedContext
 from archspan.parallel.world import World
 from tests.reference import gradients_of, loss_and_gradients, open_engine
-from tests.small import ENCODER, LLAMA, QWEN3, distance, worst
+from tests.small import ENCODER, GRANITE_MOE, LLAMA, QWEN3, distance, worst
 
 TOKEN = 260
 CLIP, SIGLIP = (ENCODER | {"model_type": f"{kind}_vision_model"} for kind in ("clip", "siglip"))
@@ -39,7 +39,7 @@ def reference(request, tmp_path):
     with torch.no_grad():
         for parameter in model.parameters():
             parameter += (0.2 if parameter.ndim == 1 else 0.02) * torch.randn_like(parameter)
-    model.save_pretrained(tmp_path)
+    model.save_pretrained(tmp_path, save_original_format="whole" not in request.param)
     return model
 
 
@@ -91,6 +91,14 @@ def test_loss_and_gradients_agree(reference, tmp_path):
     assert worst(gradients, {vision.usual_name(name): own for name, own in gradients_of(reference).items()}) < 1e-4
 
 
+def test_an_encoder_is_cut_to_its_first_layers(reference, tmp_path):
+    cut = {"vision_config": {"num_hidden_layers": 2}} | (
+        {"vision_feature_layer": 1} if "llava" in reference.config.model_type else {}
+    )
+    model = open_model(ModelSettings(path=str(tmp_path), config=cut), 0)
+    assert model.random.shapes.keys() < model.weights().shapes.keys()
+
+
 def test_an_override_changes_only_what_it_names_in_a_half():
     fields = overridden(
         MODELS["llava-clip"], {"text_config": {"num_hidden_layers": 2}, "vision_config": {"patch_size": 8}}
@@ -108,6 +116,7 @@ def test_an_override_changes_only_what_it_names_in_a_half():
         ({"vision_config": CLIP | {"attention_dropout": 0.1}}, "attention_dropout"),
         ({"vision_config": {"model_type": "pixtral"}}, "vision_config.model_type"),
         ({"text_config": LLAMA | {"model_type": "gemma"}}, "text_config.model_type"),
+        ({"text_config": GRANITE_MOE | {"logits_scaling": 6.0}}, "multipliers"),
         ({"image_token_index": 999}, "image_token_id"),
     ],
 )

@@ -5,13 +5,16 @@ import shutil
 import tempfile
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
+from jinja2 import TemplateError
 from transformers import AutoTokenizer
+from transformers.utils.chat_template_utils import render_jinja_template
 
 from archspan.errors import InputError
 from archspan.hub import model_folder
 from archspan.models.config import Fields, decoder_of, read_fields
+from archspan.models.vision import Vision
 
 IMAGE_TOKEN = "<image>"
 ENCODERS = {"clip": "clip_vision_model", "siglip": "siglip_vision_model"}
@@ -42,6 +45,16 @@ def join(text: Fields, folder: Path | None, tokenizer: str | None, encoder: str)
     return _joined(json.dumps(text), folder, tokenizer, encoder)
 
 
+def taking_parts(template: str) -> str:
+    """A chat template that renders a turn's parts, if this one wants strings."""
+    turn = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "words"}]}
+    try:
+        (text,), _ = render_jinja_template([[turn]], chat_template=template, bos_token="", eos_token="")
+    except (TemplateError, TypeError):
+        return FLATTEN + template
+    return template if IMAGE_TOKEN in text and "'type'" not in text else FLATTEN + template
+
+
 @cache
 def _joined(text_json: str, folder: Path | None, tokenizer_name: str, encoder: str) -> Joined:
     text, source = json.loads(text_json), model_folder(encoder, key="model.vision", weights=False)
@@ -49,34 +62,27 @@ def _joined(text_json: str, folder: Path | None, tokenizer_name: str, encoder: s
     tokenizer = AutoTokenizer.from_pretrained(model_folder(tokenizer_name, key="model.tokenizer", weights=False))
     tokenizer.add_tokens([IMAGE_TOKEN], special_tokens=True)
     if isinstance(tokenizer.chat_template, str):
-        tokenizer.chat_template = FLATTEN + tokenizer.chat_template
+        tokenizer.chat_template = taking_parts(tokenizer.chat_template)
     tokenizer.save_pretrained(files.name)
 
     language, token = decoder_of(text), tokenizer.convert_tokens_to_ids(IMAGE_TOKEN)
     vocabulary, summary = language.sizes.vocabulary, vision["model_type"] == ENCODERS["clip"]
-    strategy = "default" if summary else "full"
     fields = {
         "model_type": "llava",
         "text_config": text
         | {"vocab_size": vocabulary if token < vocabulary else (token // ROW_MULTIPLE + 1) * ROW_MULTIPLE},
         "vision_config": vision,
         "image_token_index": token,
-        "vision_feature_select_strategy": strategy,
+        "vision_feature_select_strategy": "default" if summary else "full",
         "tie_word_embeddings": language.config.tie_word_embeddings,
     }
-    joined = decoder_of(fields).vision
-    processor = {
-        "processor_class": "LlavaProcessor",
-        "image_token": IMAGE_TOKEN,
-        "patch_size": joined.tiling.patch,  # type: ignore[union-attr]
-        "num_additional_image_tokens": int(summary),
-        "vision_feature_select_strategy": strategy,
-    }
+    joined = cast(Vision, decoder_of(fields).vision)
+    processor = {"processor_class": "LlavaProcessor", "image_token": IMAGE_TOKEN} | joined.processor_fields()
     Path(files.name, "processor_config.json").write_text(json.dumps(processor, indent=2))
     Path(files.name, "preprocessor_config.json").write_text(json.dumps(_image_processor(source, summary), indent=2))
     if folder is not None and (folder / "generation_config.json").is_file():
         shutil.copyfile(folder / "generation_config.json", Path(files.name, "generation_config.json"))
-    return Joined(fields | {"image_seq_length": joined.tokens_per_tile}, files)  # type: ignore[union-attr]
+    return Joined(fields | {"image_seq_length": joined.tokens_per_tile}, files)
 
 
 def _encoder_fields(folder: Path) -> Fields:

@@ -50,20 +50,20 @@ class StoredModel:
         _check_names(weights, self)
         return weights
 
-    def _open(self, origin: Origin, hosts: Group | None) -> Tensors:
+    def _open(self, origin: Origin, hosts: Group | None, key: str = "model.path") -> Tensors:
         if origin.vision is not None:
             return self._open_joined(origin, origin.vision, hosts)
         if origin.path is None:
             return self._drawn(origin)
-        if Path(origin.path).is_absolute() and not Path(origin.path).exists():
+        if _is_gone(origin.path):
             raise InputError(
-                f"model.path: the run needs its base model, which was in {origin.path}. Put it back; or, if a "
-                "LoRA run's has moved, export the adapter alone with export.adapter=true."
+                f"{key}: the run needs its base model, which was in {origin.path}. Put it back, or resume with its "
+                f"new place in {key}.{'' if self.decoder.vision else ' export.adapter=true works without it.'}"
             )
         if Path(origin.path).is_absolute() and origin_of(origin.path).fingerprint != origin.fingerprint:
-            raise InputError(f"model.path: the weights in {origin.path} are no longer those that the run began with.")
-        if (checkpoint := find_checkpoint(origin.path, "model.path")) is None:
-            return whole_tensors(weight_files(model_folder(origin.path, key="model.path", revision=origin.revision)))
+            raise InputError(f"{key}: the weights in {origin.path} are no longer those that the run began with.")
+        if (checkpoint := find_checkpoint(origin.path, key)) is None:
+            return whole_tensors(weight_files(model_folder(origin.path, key=key, revision=origin.revision)))
         if hosts is not None:
             checkpoint.verify(hosts, moments=False)
         settings, learned = settings_of(checkpoint), checkpoint.tensors("weights")
@@ -86,7 +86,7 @@ class StoredModel:
         if origin.path is not None:
             tables = (f"{name}.weight" for name in (decoder.embedding_name, decoder.head_name))
             language = Renamed(Grown(language, tables, decoder.sizes.vocabulary), decoder.stored_name)
-        return Overlaid(Renamed(self._open(encoder, hosts), in_encoder), new, language)
+        return Overlaid(Renamed(self._open(encoder, hosts, "model.vision"), in_encoder), new, language)
 
 
 def open_model(settings: ModelSettings, seed: int) -> StoredModel:
@@ -124,19 +124,23 @@ def open_finished_model(settings: ModelSettings, seed: int) -> StoredModel:
 
 def continued_model(checkpoint: Checkpoint, settings: ModelSettings, overrides: Fields) -> StoredModel:
     """The model of a run that carries on from a checkpoint. Its weights are still those that the run began with."""
+    overrides = {"text_config": overrides} if overrides and settings.vision else overrides  # as when they were joined
     fields = overridden(read_fields(checkpoint.folder / "config.json"), overrides)
     named = None if checkpoint.run.origin.vision else settings.tokenizer  # which has no token for images
     tokenizer = named or checkpoint.run.tokenizer or str(checkpoint.folder)
-    origin, moved = checkpoint.run.origin, settings.path
-    if (
-        origin.path
-        and moved
-        and Path(origin.path).is_absolute()
-        and not Path(origin.path).exists()
-        and Path(moved).is_dir()
-    ):
-        origin = origin.model_copy(update={"path": moved})  # its fingerprint is checked when it is read
+    origin = _followed(checkpoint.run.origin, settings.path)
+    origin = origin.model_copy(update={"vision": origin.vision and _followed(origin.vision, settings.vision)})
     return StoredModel(fields, origin, checkpoint.folder, tokenizer)
+
+
+def _followed(origin: Origin, moved: str | None) -> Origin:
+    """Its fingerprint is checked when it is read."""
+    found = _is_gone(origin.path) and moved is not None and Path(moved).is_dir()
+    return origin.model_copy(update={"path": moved}) if found else origin
+
+
+def _is_gone(path: str | None) -> bool:
+    return path is not None and Path(path).is_absolute() and not Path(path).exists()
 
 
 def find_checkpoint(name: str, key: str) -> Checkpoint | None:
@@ -194,12 +198,12 @@ def _check_names(stored: Tensors, model: StoredModel) -> None:
     decoder = model.decoder
     tables = [decoder.stored_name(f"{name}.weight") for name in (decoder.head_name, decoder.embedding_name)]
     for name in sorted(stored.shapes.keys() - model.random.shapes.keys()):
+        in_encoder = decoder.vision is not None and name.startswith(decoder.vision.prefix)
+        layers = decoder.vision.own.num_hidden_layers if decoder.vision and in_encoder else decoder.sizes.layers
         layer = re.search(r"\.layers\.(\d+)\.", name)
         if name == tables[0]:
             head, table = (stored.read(Box.all_of(own, stored.shapes[name]).with_rows(0, 64)) for own in tables)
             if not head.equal(table):
                 decoder.refuse("tie_word_embeddings", f"the stored {name} is not the embedding; set it to false")
-        elif not name.endswith((".inv_freq", ".position_ids")) and not (
-            layer and int(layer[1]) >= decoder.sizes.layers
-        ):
+        elif not name.endswith((".inv_freq", ".position_ids")) and not (layer and int(layer[1]) >= layers):
             raise InputError(f"model.path has a tensor {name}, for which the model's config has no place.")

@@ -39,6 +39,8 @@ def read_header(path: str) -> Header:
         for start in (0, size // 2, max(size - EXCERPT_BYTES, 0)):
             state.update(os.pread(file.fileno(), EXCERPT_BYTES, start))
         with PIL.Image.open(file) as image:
+            if image.mode.startswith(("I", "F")):
+                raise ValueError("it has more than 8 bits a pixel, which a processor clips to white")
             width, height = image.size
             # A PNG's own `getexif` decodes it, to get at what may follow the pixels.
             early = image.format == "PNG" and not _has_late_metadata(file)

@@ -27,6 +27,8 @@ def _prompts(row: Row, columns: Columns) -> list[str]:
     if isinstance(row.value, Iterator):
         return [line for line in "".join(row.value).split("\n") if line.strip()]
     found, where = columns.of(row), row.where
+    if found.get("image"):
+        raise InputError(f"{where}: this row has an image, and a file's prompts are text. Name it in generate.images.")
     if "prompt" in found and not isinstance(found["prompt"], list):
         prompt = user_turn(found, where)
     elif turns := found.get("prompt") or found.get("messages"):

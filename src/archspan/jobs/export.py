@@ -121,7 +121,7 @@ def _export_on_rank(settings: Settings, world: World, console: Console, prepared
 
 def _plan(model: StoredModel, settings: Settings, ranks: int, hosts: Group | None) -> _Plan:
     asked = settings.export.dtype and DTYPES[settings.export.dtype]
-    files = tokenizer_files(model.tokenizer, settings.data.chat_template)
+    files = tokenizer_files(model, settings.data.chat_template)
     checkpoint = find_checkpoint(model.origin.path, "model.path") if model.origin.path else None
     if settings.export.adapter:
         if checkpoint is None or (lora := settings_of(checkpoint).lora) is None:

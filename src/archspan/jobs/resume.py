@@ -45,6 +45,12 @@ def check_same_course(checkpoint: Checkpoint, course: Course, data_fingerprint: 
             _refuse(checkpoint, key, before, settings)
         _refuse_because(checkpoint, "the contents of data.path, or the tokenizer's, have changed")
 
+    for module in (
+        sorted(before.optimizer.module_lr.keys() | settings.optimizer.module_lr.keys()) if progress.step else ()
+    ):
+        old, new = (side.optimizer.relative_lr(module) for side in (before, settings))
+        if not math.isclose(old, new, rel_tol=LR_TOLERANCE):
+            _refuse(checkpoint, "optimizer.module_lr", before, settings)
     changed = _changed(before, settings, OF_THE_SCHEDULE)
     if changed == ["optimizer.decay_steps"] and before.train.global_batch != settings.train.global_batch:
         return  # its default follows the batch
@@ -64,7 +70,8 @@ def check_fork(checkpoint: Checkpoint, settings: Settings, model: StoredModel) -
             f"train.fork: {_change(key, before, settings)}, so its weights and moments don't fit. "
             "To take only the weights, name that run in model.path."
         )
-    if settings.model.path not in (None, before.model.path, settings.train.fork):
+    other_encoder = settings.model.vision not in (None, before.model.vision)
+    if other_encoder or settings.model.path not in (None, before.model.path, settings.train.fork):
         _check_origin(checkpoint, open_model(settings.model, settings.seed), before, settings)
     if not settings.saves_in_part:
         stored = checkpoint.tensors("weights")
@@ -77,7 +84,9 @@ def _must_compare(before: Settings, settings: Settings) -> bool:
     """Under the same words, only local files can have changed. A run that was the start may have gone on since."""
     if _changed(before, settings, ("model.path", "model.revision", "model.init", "model.config", "model.vision")):
         return True
-    path = settings.model.path
+    path, encoder = settings.model.path, settings.model.vision
+    if encoder is not None and Path(encoder).is_absolute() and not Path(encoder).exists():
+        return False
     return path is not None and Path(path).exists() and find_checkpoint(path, "model.path") is None
 
 
@@ -89,7 +98,8 @@ def _check_origin(checkpoint: Checkpoint, model: StoredModel, before: Settings, 
     if now != then:
         for key in _changed(before, settings, ("model.path", "model.revision", "model.init", "model.vision")):
             _refuse(checkpoint, key, before, settings)
-        _refuse_because(checkpoint, "the weights in model.path are not those that the run began with")
+        key = "model.path" if now[0] != then[0] else "model.vision"
+        _refuse_because(checkpoint, f"the weights in {key} are not those that the run began with")
 
 
 def _changed(before: Settings, after: Settings, keys: tuple[str, ...]) -> list[str]:

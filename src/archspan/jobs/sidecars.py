@@ -4,6 +4,7 @@ import json
 import tempfile
 from pathlib import Path
 
+from archspan.checkpoint.joining import taking_parts
 from archspan.checkpoint.model import StoredModel
 from archspan.data.tokenizer import load_chat_template, load_tokenizer
 from archspan.hub import model_folder
@@ -26,18 +27,22 @@ def checkpoint_files(inputs: Inputs) -> tuple[dict[str, bytes], str | None]:
     name, template = inputs.model.tokenizer, inputs.settings.data.chat_template
     at_hand = name is not None and name != "bytes" and (Path(name).is_dir() or inputs.tokenizer.loaded is not None)
     if at_hand or template:
-        return config_files(inputs.model) | tokenizer_files(name, template), None
+        return config_files(inputs.model) | tokenizer_files(inputs.model, template), None
     return config_files(inputs.model), name
 
 
 def config_files(model: StoredModel) -> dict[str, bytes]:
     files = _read(model.folder, ("generation_config.json", "*processor_config.json")) if model.folder else {}
+    if model.decoder.vision and "processor_config.json" in files:  # an override may have changed a tile's tokens
+        files["processor_config.json"] = as_json(
+            json.loads(files["processor_config.json"]) | model.decoder.vision.processor_fields()
+        )
     return files | {"config.json": as_json(model.fields)}
 
 
-def tokenizer_files(name: str | None, chat_template: str | None) -> dict[str, bytes]:
+def tokenizer_files(model: StoredModel, chat_template: str | None) -> dict[str, bytes]:
     """As their authors wrote them, but for the template that `data.chat_template` names."""
-    files = _tokenizer_files(name)
+    files = _tokenizer_files(model.tokenizer)
     if chat_template is None:
         return files
     files = {file: content for file, content in files.items() if "chat_template" not in file}
@@ -46,7 +51,8 @@ def tokenizer_files(name: str | None, chat_template: str | None) -> dict[str, by
         files["tokenizer_config.json"] = as_json(config)
     templates = load_chat_template(chat_template)
     for use, text in (templates if isinstance(templates, dict) else {"default": templates}).items():
-        files["chat_template.jinja" if use == "default" else f"additional_chat_templates/{use}.jinja"] = text.encode()
+        file = "chat_template.jinja" if use == "default" else f"additional_chat_templates/{use}.jinja"
+        files[file] = (taking_parts(text) if model.decoder.vision else text).encode()
     return files
 
 

@@ -33,6 +33,7 @@ from archspan.parallel.world import World
 log = logging.getLogger(__name__)
 
 MANY_EPOCHS = 4
+SAMPLES_TO_AN_IMAGE = 256
 
 
 def train(settings: Settings) -> dict[str, Any]:
@@ -67,6 +68,8 @@ def _checked_inputs(settings: Settings, ranks: int, per_node: int) -> Inputs:
     longest = inputs.model.decoder.config.max_position_embeddings
     if settings.data.seq_len > longest:
         log.warning("data.seq_len is above the model's max_position_embeddings of %d, which servers go by.", longest)
+    if inputs.model.decoder.vision:
+        _check_images(inputs)
     if inputs.needs_base:
         inputs.model.weights()  # one download, before the ranks need it
     return inputs
@@ -156,6 +159,15 @@ def _check_gpu(settings: Settings) -> None:
     if settings.train.precision == "fp8" and torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 9):
         name = torch.cuda.get_device_name()
         raise InputError(f'train.precision = "fp8", but the {name} has no FP8 matmul. Use train.precision=bf16.')
+
+
+def _check_images(inputs: Inputs) -> None:
+    stream = inputs.data.stream()
+    if not any(stream[number].images for number in range(SAMPLES_TO_AN_IMAGE)):
+        why = "data.path has no image in its first samples. Images are named in a column `image` or `images`."
+        if "language" in inputs.settings.frozen:
+            raise InputError(f"{why} With the language model frozen, text teaches nothing.")
+        log.warning("%s", why)
 
 
 def _warn_of_repeats(course: Course) -> None:

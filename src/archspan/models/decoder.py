@@ -81,6 +81,8 @@ class Decoder:
             self.refuse("num_key_value_heads", f"it must divide num_attention_heads = {self.sizes.heads}")
         if self.sizes.head_dim % 2:
             self.refuse("head_dim", "rotary positions need an even number")
+        if vision and (self.multipliers().embedding, self.multipliers().logits) != (1, 1):
+            vision.refuse("text_config.model_type", config.model_type, "transformers would lose its multipliers there")
         self.rotary = self.positions()
         self.rotary.magnitude *= math.sqrt(self.multipliers().scores)  # it multiplies both queries and keys
 

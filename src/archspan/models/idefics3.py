@@ -24,6 +24,9 @@ class Idefics3(Vision):
     def language_name(self, name: str) -> str:
         return name.replace("model.", "model.text_model.", 1)
 
+    def processor_fields(self) -> dict[str, object]:
+        return {"image_seq_len": self.tokens_per_tile}
+
     def projector(self, parts: Parts) -> Projector:
         factor, width = self.config.scale_factor, self.config.text_config.hidden_size
         side = self.tiling.side // factor

@@ -32,7 +32,16 @@ class Llava(Vision):
         return f"language_model.{name}"
 
     def usual_name(self, stored: str) -> str:
+        stored = re.sub(r"^model\.language_model\.", "language_model.model.", stored).removeprefix("model.")
+        stored = re.sub(r"^lm_head\.", "language_model.lm_head.", stored)
         return re.sub(r"^vision_tower\.(vision_model\.)?", f"{self.prefix}.", stored)
+
+    def processor_fields(self) -> dict[str, object]:
+        return {
+            "patch_size": self.tiling.patch,
+            "num_additional_image_tokens": int(self.tiling.summary),
+            "vision_feature_select_strategy": self.config.vision_feature_select_strategy,
+        }
 
     def projector(self, parts: Parts) -> Projector:
         config, width, tokens = self.config, self.projector_width, self.tokens_per_tile

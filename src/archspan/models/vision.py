@@ -56,6 +56,10 @@ class Vision(ABC):
     @abstractmethod
     def projector(self, parts: Parts) -> Projector: ...
 
+    @abstractmethod
+    def processor_fields(self) -> dict[str, object]:
+        """By which transformers' processor counts a tile's tokens."""
+
     def usual_name(self, stored: str) -> str:
         """For a tensor that transformers has saved under several."""
         return stored
