@@ -24,7 +24,10 @@ def hopper_kernel(definition: Callable[Arguments, Result]) -> Callable[Arguments
 
 @functools.cache
 def is_hopper(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+    """Gluon is still changing, so its kernels are used only with the Tritons that the supported PyTorches bring."""
+    if device.type != "cuda" or torch.cuda.get_device_capability(device)[0] != 9:
+        return False
+    return importlib.import_module("triton").__version__.startswith(("3.6.", "3.7."))
 
 
 @functools.cache
