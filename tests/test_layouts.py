@@ -186,7 +186,8 @@ RINGS = {
     ),
     "fp8-lora-chat": (MIXED, {"train__precision": "fp8", "lora__rank": 4, "chat": True}, FP8_ADAPTER),
     "experts-fp32": (EXPERTS, SPARSE, EXACT),
-    "hybrid-fp32-chat": (SCANS, HYBRID | {"chat": True}, EXACT),
+    # Rounding decides a tie between experts. Under this seed none is nearer than 1e-5; the default has an exact one.
+    "hybrid-fp32-chat": (SCANS, HYBRID | {"chat": True, "seed": 5}, EXACT),
     "hybrid-fp32-lora": (MIXED_EXPERTS, HYBRID | {"lora__rank": 4}, EXACT),
     "hybrid-fp32-muon": (MIXED_EXPERTS, HYBRID | {"optimizer__name": "muon"}, EXACT),
     "stacked-fp32-lora": (MIXED_EXPERTS, STACKED | {"lora__rank": 4}, EXACT),
