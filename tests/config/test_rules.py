@@ -2,7 +2,8 @@ import pytest
 
 import archspan
 from archspan.config.load import load_settings, parse_overrides
-from archspan.config.rules import RULES, Placement, Sizes, check_layout
+from archspan.config.nearest import check_layout
+from archspan.config.rules import RULES, Placement, Sizes
 from archspan.config.schema import LayoutSettings
 from archspan.parallel.mesh import Mesh
 from tests.jobs.running import refusal

@@ -87,9 +87,10 @@ class Merged:
         down = box.name.removesuffix("weight") + "lora_A.weight"
         if down not in self._adapter.shapes or not box.name.endswith("weight"):
             return base
-        rank, height, merged = self._adapter.shapes[down][-2], box.whole[-2], base.float()
-        for first in range(box.rows.start // height * height, box.rows.stop, height):  # each matrix of a stack
-            own = box.common(Box.all_of(box.name, box.whole).with_rows(first, first + height))
+        rank, merged, rest = self._adapter.shapes[down][-2], base.float(), box
+        while rest.size:  # each matrix of a stack
+            own = rest.common(rest.matrix)
+            rest = rest.with_rows(len(own.rows), len(rest.rows))
             a, b = (self._adapter.read(half(own, rank), device).float() for half in (down_of, up_of))
             box.select(merged, own).addmm_(b, a, alpha=self._scale)
         return merged

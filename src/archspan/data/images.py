@@ -128,8 +128,6 @@ class Imaging:
             text = as_string(turn["content"], token)
         ids, begin = tokenizer.encode(text, add_special_tokens=False), begin_tokens(tokenizer)
         marked = np.array(ids if ids[: len(begin)] == begin else begin + ids, np.int64)
-        if not len(marked):
-            raise InputError("generate.prompt is empty. Give the model something to complete.")
         places = np.flatnonzero(marked == self.image_token_id).tolist()
         if len(places) != len(files):
             raise InputError(f"{where}: has {token} {len(places)} times for {len(files)} images. Give each one mark.")

@@ -76,20 +76,26 @@ def _encode(
     vocabulary: int,
 ) -> Sample:
     if imaging is not None:
-        return imaging.prompt(tokenizer, prompt, settings.images, settings.chat)
-    if settings.images:
+        sample = imaging.prompt(tokenizer, prompt, settings.images, settings.chat)
+    elif settings.images:
         raise InputError("generate.images is set, but the model has no image encoder. Unset it.")
-    if settings.chat:
+    else:
+        sample = _text_prompt(prompt, tokenizer, settings.chat)
+    if not len(sample.tokens):
+        raise InputError("generate.prompt is empty. Give the model something to complete.")
+    if (largest := sample.tokens.max()) >= vocabulary:
+        raise InputError(f"model.tokenizer gives token {largest}, but the model has {vocabulary}. Use its own.")
+    return sample
+
+
+def _text_prompt(prompt: str, tokenizer: PreTrainedTokenizerBase, chat: bool) -> Sample:
+    if chat:
         if not tokenizer.chat_template:
             raise InputError("generate.chat = true, but the model's tokenizer has no chat template. Unset it.")
         turn = [{"role": "user", "content": prompt}]
         prompt = tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
-    tokens = tokenizer.encode(prompt, add_special_tokens=not settings.chat)
-    if not tokens:
-        raise InputError("generate.prompt is empty. Give the model something to complete.")
-    if max(tokens) >= vocabulary:
-        raise InputError(f"model.tokenizer gives token {max(tokens)}, but the model has {vocabulary}. Use its own.")
-    return Sample(np.array(tokens), np.full(len(tokens), IGNORED), (len(tokens),))
+    tokens = np.array(tokenizer.encode(prompt, add_special_tokens=not chat), np.int64)
+    return Sample(tokens, np.full_like(tokens, IGNORED), (len(tokens),))
 
 
 def _end_tokens(model: StoredModel, tokenizer: PreTrainedTokenizerBase) -> set[int]:

@@ -12,7 +12,8 @@ from archspan.checkpoint.model import StoredModel, continued_model, find_checkpo
 from archspan.checkpoint.store import STORES, FolderStore
 from archspan.config.course import Course, with_defaults
 from archspan.config.load import updated
-from archspan.config.rules import Placement, check_layout
+from archspan.config.nearest import check_layout
+from archspan.config.rules import Placement
 from archspan.config.schema import Precision, Settings
 from archspan.data.images import Imaging
 from archspan.data.stream import Data, absolute_paths, open_data

@@ -45,6 +45,16 @@ class Fp8(Tensor):
         return func(*args, **kwargs)
 
 
+def detached(x: Tensor) -> Tensor:
+    """Without its graph. `detach` would widen FP8 rows."""
+    return Fp8(x.bits, x.scale) if isinstance(x, Fp8) else x.detach()
+
+
+def values_and_scales(x: Tensor) -> tuple[Tensor, Tensor | None]:
+    """For a kernel that takes rows in either form."""
+    return (x.bits, x.scale) if isinstance(x, Fp8) else (x.contiguous(), None)
+
+
 def scale_for(largest: Tensor, dtype: torch.dtype = E4M3) -> Tensor:
     """The smallest power of two that brings `largest` into the range of `dtype`."""
     ratio = (largest.float() * (1 / torch.finfo(dtype).max)).clamp(min=SMALLEST_SCALE)

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from archspan.kernels.dispatch import is_hopper
-from archspan.kernels.fp8 import Fp8
+from archspan.kernels.fp8 import Fp8, values_and_scales
 from archspan.kernels.grouped import Segments
 from archspan.kernels.matmul_hopper import multiply
 from archspan.kernels.outer_hopper import multiply_transposed
@@ -49,7 +49,7 @@ def _grouped_matmul(
 def grouped_matmul(x: Tensor, weights: Tensor, scale: Tensor | None, segments: Segments) -> Tensor:
     if isinstance(x, Fp8) and scale is not None and is_hopper(x.device):
         return multiply(x.bits, weights, x.scale, scale, None, segments.owners)
-    (values, scales), (experts, width, depth) = _parts(x), weights.shape
+    (values, scales), (experts, width, depth) = values_and_scales(x), weights.shape
     out, (columns,), options = values.new_empty(len(x), width, dtype=x.dtype), *_tiles(x, PRODUCT, width)
     _grouped_matmul[(len(segments.owners) * blocks(width, columns),)](
         values, scales, weights, scale, segments.owners, out, experts, *weights.stride(), width, depth,
@@ -89,13 +89,9 @@ def grouped_outer(total: Tensor, a: Tensor, b: Tensor, segments: Segments, add: 
     experts, height, width = total.shape
     (rows, columns), options = _tiles(a, OUTER, height, width)
     _grouped_outer[blocks(width, columns), blocks(height, rows), experts](
-        total, *_parts(a), *_parts(b), segments.bounds, height, width, add, _exact(a),
+        total, *values_and_scales(a), *values_and_scales(b), segments.bounds, height, width, add, _exact(a),
         rows, columns, DEPTH_BYTES // a.element_size(), **options,
     )  # fmt: skip
-
-
-def _parts(x: Tensor) -> tuple[Tensor, Tensor | None]:
-    return (x.bits, x.scale) if isinstance(x, Fp8) else (x.contiguous(), None)
 
 
 def _exact(x: Tensor) -> bool:

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from archspan.kernels.fp8 import Fp8
+from archspan.kernels.fp8 import values_and_scales
 from archspan.kernels.fp8_triton import empty_rows, row_numbers, store_rows
 from archspan.kernels.tiles import blocks, power_of_two, row_tile
 
@@ -27,7 +27,7 @@ def _spread(
 
 def spread(x: Tensor, sources: Tensor, fp8: bool) -> Tensor:
     rows, width = len(sources), x.shape[1]
-    bits, x_scales = (x.bits, x.scale) if isinstance(x, Fp8) else (x.contiguous(), None)
+    bits, x_scales = values_and_scales(x)
     result, values, scales = empty_rows(bits.new_empty((), dtype=x.dtype).expand(rows), width, fp8)
     tile = row_tile(width, **SPREAD)
     _spread[(blocks(rows, tile["ROWS"]),)](bits, x_scales, sources, values, scales, rows, width, **tile)

@@ -7,8 +7,8 @@ from transformers.activations import ACT2FN
 
 from archspan.models.vision import VISION_FAMILIES, Vision
 from archspan.nn.block import Parts
-from archspan.nn.vision import PlainMLP, Projector, whole
-from archspan.parallel.weight import Weight
+from archspan.nn.vision import PlainMLP, Projector
+from archspan.parallel.weight import Weight, whole
 
 
 @VISION_FAMILIES.register("llava")

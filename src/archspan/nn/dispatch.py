@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from archspan.kernels.fp8 import Fp8
+from archspan.kernels.fp8 import detached
 from archspan.kernels.grouped import SEGMENT_MULTIPLE, Segments
 from archspan.kernels.permute import collect, picked, spread
 from archspan.nn.context import Context
@@ -65,7 +65,7 @@ def _within_rank(
     owners = torch.searchsorted(
         bounds[1:], torch.arange(0, room, multiple, device=x.device), right=True, out_int32=True
     )
-    rows, kept = _Spread.apply(x, sorting, fp8), Fp8(x.bits, x.scale) if isinstance(x, Fp8) else x.detach()
+    rows, kept = _Spread.apply(x, sorting, fp8), detached(x)
     context.recomputable([rows], lambda: [spread(kept, sorting.sources, fp8)])
     weights = mirrored(
         weights, lambda w: picked(w.flatten(), sorting.copies), lambda grad: picked(grad, sorting.places)

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from archspan.kernels.fp8 import Fp8
+from archspan.kernels.fp8 import Fp8, detached
 from archspan.kernels.grouped import Segments
 from archspan.nn.adapter import Adapter
 from archspan.nn.block import Parts
@@ -55,7 +55,7 @@ class Linear(nn.Module):
     def forward(self, x: Tensor, context: Context, segments: Segments | None = None) -> Tensor:
         """An `expert` layer takes rows that are sorted into `segments`."""
         if self.role == "column" and self.tp.size > 1:
-            own = Fp8(x.bits, x.scale) if isinstance(x, Fp8) else x.detach()
+            own = detached(x)
             x = gather_rows(x, self.tp)
             context.recomputable([x], lambda: [gathered(own, self.tp)])
         matmul = self.matmul if segments is None else GroupedMatmul(self.matmul, segments)

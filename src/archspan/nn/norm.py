@@ -7,12 +7,11 @@ from torch import Tensor, nn
 
 from archspan.kernels.norm import rms_norm, rms_norm_backward
 from archspan.nn.context import Context
-from archspan.parallel.boxes import Box
-from archspan.parallel.weight import Weight
+from archspan.parallel.weight import Weight, whole
 
 
 def gain(name: str, width: int) -> Weight:
-    return Weight([Box.all_of(f"{name}.weight", (width,))], 1.0)
+    return whole(f"{name}.weight", (width,), 1.0)
 
 
 class RMSNorm(nn.Module):

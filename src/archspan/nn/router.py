@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from archspan.nn.block import Parts
 from archspan.nn.context import Context, PackedContext
 from archspan.nn.matmul import Matmul
-from archspan.parallel.boxes import Box
-from archspan.parallel.weight import Weight, normal
+from archspan.parallel.collectives import own_rows
+from archspan.parallel.weight import Weight, normal, whole
 
 
 @dataclass(frozen=True)
@@ -37,10 +37,10 @@ class Router(nn.Module):
         super().__init__()
         self.routing, self.tp = routing, parts.tp
         self.balance_loss = routing.balance_loss if parts.balance_loss is None else parts.balance_loss
-        self.weight = Weight([Box.all_of(f"{name}.weight", (routing.experts, hidden))], normal(std))
+        self.weight = whole(f"{name}.weight", (routing.experts, hidden), normal(std))
         self.bias = None
         if routing.sigmoid:
-            self.bias = Weight([Box.all_of(f"{name}.e_score_correction_bias", (routing.experts,))])
+            self.bias = whole(f"{name}.e_score_correction_bias", (routing.experts,))
             self.bias.requires_grad, self.bias.adjusted = False, True
 
     def forward(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor]:
@@ -70,7 +70,7 @@ class Router(nn.Module):
 
     def _balanced(self, weights: Tensor, scores: Tensor, experts: Tensor, context: PackedContext) -> Tensor:
         """Reports these rows' counts and their part of the balancing loss, whose gradient then comes with `weights`."""
-        count, sample = self.routing.experts, context.samples.chunk(self.tp.size)[self.tp.index]
+        count, sample = self.routing.experts, own_rows(context.samples, self.tp)
         places = (sample[:, None] * count + experts).flatten()
         counts = scores.new_zeros(len(context.sample_weights), count)
         counts.view(-1).index_add_(0, places, counts.new_ones(()).expand(len(places)))

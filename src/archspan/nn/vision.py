@@ -19,10 +19,8 @@ from archspan.nn.context import CHANGING_SHAPES, Context
 from archspan.nn.layer import Mixer
 from archspan.nn.linear import Linear
 from archspan.nn.norm import gain
-from archspan.parallel.boxes import Box
-from archspan.parallel.collectives import gather_rows
-from archspan.parallel.group import Group
-from archspan.parallel.weight import Start, Weight, normal
+from archspan.parallel.collectives import gather_rows, own_rows
+from archspan.parallel.weight import normal, whole
 
 Activation = Callable[[Tensor], Tensor]
 
@@ -60,14 +58,6 @@ class TileContext(Context):
     def by_tile(self, rows: Tensor) -> Tensor:
         """[n, P, ...], without the filler."""
         return rows[: self.tiles * self.tiling.rows].view(self.tiles, self.tiling.rows, *rows.shape[1:])
-
-
-def whole(name: str, shape: tuple[int, ...], start: Start = 0.0) -> Weight:
-    return Weight([Box.all_of(name, shape)], start)
-
-
-def own_rows(x: Tensor, tp: Group) -> Tensor:
-    return x.chunk(tp.size)[tp.index]
 
 
 class LayerNorm(nn.Module):

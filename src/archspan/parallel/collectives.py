@@ -31,6 +31,11 @@ def gather_rows(x: Tensor, group: Group) -> Tensor:
     return mirrored(x, lambda part: gathered(part, group), group.scattered) if group.size > 1 else x
 
 
+def own_rows(x: Tensor, group: Group) -> Tensor:
+    """This rank's part of rows that every rank has."""
+    return x.chunk(group.size)[group.index]
+
+
 def scatter_rows(x: Tensor, group: Group) -> Tensor:
     """Partial sums [size T, ...] to this rank's rows [T, ...] of their total."""
     return mirrored(x, group.scattered, lambda part: gathered(part, group)) if group.size > 1 else x

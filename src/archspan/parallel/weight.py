@@ -73,3 +73,8 @@ class Weight(nn.Parameter):
         if not callable(self.start):
             return torch.full(box.shape, self.start, device=device)
         return self.start(Noise(noise_keys([box], seed, device)).normal(*box.shape), box)
+
+
+def whole(name: str, shape: tuple[int, ...], start: Start = 0.0) -> Weight:
+    """A weight that is all of one tensor."""
+    return Weight([Box.all_of(name, shape)], start)
