@@ -1,6 +1,6 @@
 """Each Triton kernel's memory traffic at Qwen3-8B's sizes, beside a plain copy's.
 
-    python benchmarks/kernels.py [--tune] [--small] [NAME ...]
+    python benchmarks/kernel_speed.py [--tune] [--small] [NAME ...]
 
 `--tune` tries other tiles than the kernels' own. `--small` takes Qwen3-0.6B's sizes.
 """
