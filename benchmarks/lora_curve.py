@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from convergence import COMMON, FP8, RUNS
+from convergence import DENSE, FP8, RUNS
 
 import archspan
 from archspan.config.load import parse_overrides
@@ -22,7 +22,7 @@ ADAPT = """
 
 
 def main(corpus, folder):
-    recipe, *words = f"{COMMON} {FP8} train.tokens=10000000 optimizer.warmup_steps=30 checkpoint.save=true".split()
+    recipe, *words = f"{DENSE} {FP8} train.tokens=10000000 optimizer.warmup_steps=30 checkpoint.save=true".split()
     archspan.train(recipe, parse_overrides(words) | {"data.path": corpus / "train", "out": folder / "base"})
     curves = {}
     for name in ("bf16", "fp8"):
