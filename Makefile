@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: install demo test lint
+.PHONY: install demo test test-peers lint
 
 install: .venv/installed
 
@@ -13,6 +13,9 @@ demo: .venv/installed
 
 test: .venv/installed-dev
 	$(BIN)/pytest
+
+test-peers: .venv/installed-dev .venv-peers/installed
+	$(BIN)/pytest tests/peers
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

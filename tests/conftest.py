@@ -5,6 +5,7 @@ import pytest
 from hypothesis import settings
 
 from tests.pool import Pool
+from tests.quantized import save_models, write_mmlu
 from tests.small import write_documents
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -39,3 +40,14 @@ def pool():
 @pytest.fixture(scope="session")
 def documents(tmp_path_factory):
     return write_documents(tmp_path_factory.mktemp("documents") / "documents.jsonl")
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """A folder with a small model of each kind, in bf16."""
+    return save_models(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture(scope="session")
+def mmlu(tmp_path_factory):
+    return write_mmlu(tmp_path_factory.mktemp("mmlu"))

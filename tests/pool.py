@@ -34,7 +34,7 @@ def _serve(rank, pipe):
 class Pool:
     def __init__(self):
         self.context = multiprocessing.get_context("forkserver")
-        self.context.set_forkserver_preload(["archspan.jobs.train", "archspan.jobs.export"])
+        self.context.set_forkserver_preload(["archspan.jobs.train", "archspan.jobs.export", "archspan.jobs.eval"])
         self.workers, self.ports = [], {}
 
     def run(self, ranks, function, *arguments, per_node=None):

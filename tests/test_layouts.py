@@ -17,6 +17,7 @@ from archspan.config.load import load_settings
 from archspan.data.tokenizer import load_tokenizer
 from archspan.jobs.inputs import open_inputs
 from tests.pictures import save_halves, write_captions
+from tests.quantized import quantize
 from tests.small import (
     GPU,
     GRANITE_MOE,
@@ -44,6 +45,7 @@ ROUTED_BF16 = (3e-3, *BF16[1:])  # rounding sends a few tokens to other experts
 FROM_ZERO = 3e-1  # of a tensor that starts at zero, so this is a share of the update, not of the weight
 START_AT_ZERO = ("conv1d.bias", "correction_bias", "linear_1.bias", "linear_2.bias")
 FP8_ADAPTER = (*FP8[:2], FROM_ZERO)
+ROUNDED = FP8
 
 EVERY_KIND = """
     2
@@ -158,6 +160,20 @@ EXPERT_PICTURES = """
     4 vision.ranks=2 ep=2
     4 ep=4 cp=2 vision.tp=2
 """
+# The teacher follows the student's layout, has another on the same ranks, or has ranks of its own.
+TAUGHT = """
+    2 tp=2 recompute=selective
+    2 teacher.ranks=1
+    4 pp=2 cp=2 shard=full micro_batch=1
+    4 tp=2 teacher.ep=4 teacher.cp=2
+    4 teacher.ranks=2 teacher.pp=2 pp=2 vp=2 micro_batch=1
+    4 teacher.ranks=3 recompute=full
+    7 teacher.ranks=4 teacher.tp=2 teacher.ep=2 shard=full
+"""
+TAUGHT_PICTURES = """
+    4 vision.ranks=1 teacher.ranks=1 pp=2 micro_batch=1
+    4 tp=2 pp=2 vision.tp=2 shard=full micro_batch=1
+"""
 FREEZES = [
     ("vision",),
     ("projector",),
@@ -195,6 +211,12 @@ RINGS = {
     "hybrid-bf16": (MIXED_EXPERTS, HYBRID | {"train__precision": "bf16", "optimizer__state": "bf16"}, ROUTED_BF16),
     "hybrid-fp8": (MIXED_EXPERTS, HYBRID | {"train__precision": "fp8"}, FP8),
     "stacked-fp8-lora": (MIXED_EXPERTS, STACKED | {"train__precision": "fp8", "lora__rank": 4}, FP8_ADAPTER),
+    "distill-fp32-chat": (TAUGHT, {"teacher": "experts", "chat": True}, EXACT),
+    "distill-fp8": (MIXED, {"teacher": "llama", "train__precision": "fp8", "train__fp8_head": True}, FP8),
+    "distill-pictures": (TAUGHT_PICTURES, {"teacher": None, "pictures": (QWEN3, 0.6)}, EXACT),
+    "aware-nvfp4": (MIXED, {"student": ("deep", "nvfp4"), "teacher": "deep"}, ROUNDED),
+    "aware-fp8-experts": (MIXED_EXPERTS, {"student": ("hybrid", "fp8")}, ROUNDED),
+    "aware-weights-stacked": (MIXED_EXPERTS, {"student": ("stacked", "nvfp4-weights")}, ROUNDED),
     "pictures-fp32": (PICTURES, {"pictures": (QWEN3, 0.6)}, EXACT),
     "pictures-fp32-rare": (SOME_PICTURES, {"pictures": (QWEN3, 0.04), "train__global_batch": 3}, EXACT),
     "pictures-fp32-experts-muon": (EXPERT_PICTURES, {"pictures": (QWEN3_MOE, 0.6), "optimizer__name": "muon"}, EXACT),
@@ -257,13 +279,22 @@ def measured_run(out, documents, steps, **options):
 
 
 @pytest.mark.parametrize("ring", RINGS)
-def test_every_layout_of_a_ring_matches_one_process(ring, pool, documents, chat, tmp_path):
+def test_every_layout_of_a_ring_matches_one_process(ring, pool, documents, chat, models, tmp_path):
     table, options, tolerances = RINGS[ring]
     options = {key: value for key, value in options.items() if key != "chat"} | (chat if "chat" in options else {})
     if "pictures" in options:
         language, share = options.pop("pictures")
         captions = {"config": {}, "data__path": str(write_captions(tmp_path, share)), "data__seq_len": 96}
         options |= save_halves(tmp_path, language) | captions
+    if "student" in options:
+        kind, scheme = options.pop("student")
+        student = quantize(models / kind, documents, tmp_path / "student", scheme, quantize__kv_cache=True)
+        options |= {"config": {}, "model__path": str(student)}
+    if "teacher" in options:
+        teacher = models / name if (name := options.pop("teacher")) else tmp_path / "teacher"
+        if not teacher.exists():
+            archspan.train(None, run_settings(teacher, documents, **options, optimizer__lr=0.01))
+        options |= {"train__objective": "distill", "teacher__path": str(teacher)}
     layouts = [layout for layout in map(parse, table.strip().splitlines()) if layout[0] <= MOST_RANKS]
     steps = STEPS_EACH * (len(layouts) + 1)
     pool.run(1, archspan.train, None, measured_run(tmp_path / "alone", documents, steps, **options))
@@ -272,7 +303,7 @@ def test_every_layout_of_a_ring_matches_one_process(ring, pool, documents, chat,
     for index, (ranks, per_node, layout) in enumerate([*layouts, (1, None, {})], 1):
         part = run | layout | {"train.stop_at": index * STEPS_EACH}
         assert pool.run(ranks, archspan.train, None, part, per_node=per_node)[0]["step"] == index * STEPS_EACH
-        if "lora.rank" not in run:
+        if "lora.rank" not in run and "student" not in RINGS[ring][1]:
             archspan.export(None, {"model.path": run["out"], "out": tmp_path / "model", "export.dtype": "fp32"})
             exported = load_file(tmp_path / "model/model.safetensors")
             assert all(exported[name].equal(tensor.float()) for name, tensor in stored(run["out"]).items())

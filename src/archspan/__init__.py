@@ -13,20 +13,42 @@ from pathlib import Path
 from typing import Any
 
 from archspan.config.load import Config, Overrides, load_for_a_model, load_settings
-from archspan.errors import ArchspanError, InputError, RunError
+from archspan.errors import ArchspanError, GateMissed, InputError, RunError
 from archspan.registry import load_plugins
 
-__all__ = ["ArchspanError", "InputError", "RunError", "export", "generate", "preview", "tokenize", "train"]
+__all__ = [
+    "ArchspanError",
+    "GateMissed",
+    "InputError",
+    "RunError",
+    "eval",
+    "export",
+    "generate",
+    "preview",
+    "quantize",
+    "tokenize",
+    "train",
+]
 
 
 def train(config: Config = None, overrides: Overrides = None) -> dict[str, Any]:
-    """Pretrain or fine-tune, or resume the run in `out`. Returns the run's state and its last line of metrics."""
+    """Pretrain, fine-tune or distil, or resume the run in `out`. Returns the run's state and its last metrics."""
     return _run("train", config, overrides)
 
 
 def preview(config: Config = None, overrides: Overrides = None) -> None:
     """Show the first samples that `train` would see, with the learned tokens marked."""
     _run("preview", config, overrides)
+
+
+def eval(config: Config = None, overrides: Overrides = None) -> dict[str, Any]:
+    """Measure MMLU or perplexity. Returns what eval.json holds, or raises `GateMissed` with that as its `result`."""
+    return _run("eval", config, overrides)
+
+
+def quantize(config: Config = None, overrides: Overrides = None) -> Path:
+    """Write a model in NVFP4, FP8 or INT4, and verify it. Returns the folder."""
+    return _run("quantize", config, overrides)
 
 
 def export(config: Config = None, overrides: Overrides = None) -> Path:
@@ -45,9 +67,10 @@ def tokenize(config: Config = None, overrides: Overrides = None) -> Path:
 
 
 def _run(verb: str, config: Config, overrides: Overrides) -> Any:
-    settings = (load_for_a_model if verb in ("export", "generate") else load_settings)(config, overrides)
+    uses_a_model = verb in ("eval", "quantize", "export", "generate")
+    settings = (load_for_a_model if uses_a_model else load_settings)(config, overrides)
     load_plugins(settings.plugins)
     result = getattr(import_module(f"archspan.jobs.{verb}"), verb)(settings)
-    if verb in ("train", "export", "generate"):
+    if uses_a_model or verb == "train":
         gc.collect()  # weights and their buffers refer to each other, and would hold the GPU and the ranks' connections
     return result

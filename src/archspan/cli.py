@@ -11,7 +11,7 @@ import typer
 import archspan
 from archspan.config.launcher import launched_rank
 from archspan.config.load import Config, Overrides, find_config, parse_overrides
-from archspan.errors import ArchspanError, SharedInputError
+from archspan.errors import ArchspanError, GateMissed, SharedInputError
 from archspan.recipes import recipe_files
 
 app = typer.Typer(
@@ -33,8 +33,20 @@ def train(
     words: Words = None,
     preview: Annotated[bool, typer.Option("--preview", help="Only show samples, with learned tokens marked.")] = False,
 ) -> None:
-    """Pretrain or fine-tune, or resume the run in `out`."""
+    """Pretrain, fine-tune or distil, or resume the run in `out`."""
     _call(archspan.preview if preview else archspan.train, words)
+
+
+@app.command("eval")
+def evaluate(words: Words = None) -> None:
+    """Measure MMLU or perplexity, with an optional gate."""
+    _call(archspan.eval, words)
+
+
+@app.command()
+def quantize(words: Words = None) -> None:
+    """Write a model in NVFP4, FP8 or INT4."""
+    _call(archspan.quantize, words)
 
 
 @app.command()
@@ -89,5 +101,5 @@ def _show(error: ArchspanError) -> None:
         print(f"archspan: {error}", file=sys.stderr)
         return
     time.sleep(2)  # rank 0 most likely has the same message, and a launcher ends it once any rank exits
-    if rank.local == 0 and not isinstance(error, SharedInputError):  # a file may be missing on this node alone
+    if rank.local == 0 and not isinstance(error, SharedInputError | GateMissed):  # a file may be missing here alone
         print(f"archspan: rank {rank.number}: {error}", file=sys.stderr)

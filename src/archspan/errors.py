@@ -1,5 +1,7 @@
 """The failures that users can act on. Each carries the exit status that the command line gives it."""
 
+from typing import Any
+
 
 class ArchspanError(Exception):
     """A failure whose message says all there is to say, so it is shown without a traceback."""
@@ -15,6 +17,16 @@ class InputError(ArchspanError):
     """Bad settings or input. The message names the key, or the file and line, and the cure."""
 
     status = 2
+
+
+class GateMissed(ArchspanError):
+    """An evaluation ended, and its `result` is short of a gate. Every rank raises it."""
+
+    status = 3
+
+    def __init__(self, message: str, result: dict[str, Any] | None = None) -> None:
+        super().__init__(message)
+        self.result = result
 
 
 class SharedInputError(InputError):

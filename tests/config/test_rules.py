@@ -20,12 +20,16 @@ OPTIONS = {
             "vision_config": ENCODER | {"model_type": "clip_vision_model"},
         }
     },
+    "teacher": {"train__objective": "distill"},
+    "scale": {"config": QWEN3 | {"intermediate_size": 48}, "quantize__method": "rtn", "quantize__samples": 2},
     "mamba": {"config": NEMOTRON_H | {"n_groups": 2}},
     "expert": {"config": QWEN3_MOE},
 }
 
 # The ranks, the layout, and the numbers that the message must give.
 BROKEN = {
+    "teacher_has_a_layout": (3, {"teacher": {"tp": 3}}, "3 x 1 does not divide the teacher's 8 attention heads"),
+    "scale_groups_stay_whole": (2, {"tp": 2}, "layout.tp = 2 cuts 48 quantized columns within the 16"),
     "encoder_has_its_ranks": (2, {"vision": {"ranks": 2}}, "leaves the language model none of ranks = 2"),
     "encoder_splits_evenly": (3, {"vision": {"pp": 3}}, "3 stages are more than the 2 layers that the encoder runs"),
     "ranks_fill_the_layout": (3, {"tp": 2}, "2 x 1 x 1 = 2 does not divide ranks = 3"),
@@ -47,10 +51,11 @@ def offers(message):
 
 
 @pytest.mark.parametrize("rule", [rule.__name__ for rule in RULES])
-def test_a_broken_rule_gives_its_numbers_and_layouts_that_really_train(rule, pool, documents, tmp_path):
+def test_a_broken_rule_gives_its_numbers_and_layouts_that_really_train(rule, pool, documents, models, tmp_path):
     ranks, layout, numbers = BROKEN[rule]
     options = next((options for start, options in OPTIONS.items() if rule.startswith(start)), {"config": CONFIG})
     run = run_settings(tmp_path / "run", documents, ranks=ranks, layout=layout, train__steps=1, **options)
+    run |= {"teacher.path": models / "dense"} if "train.objective" in run else {}
     message = refusal(archspan.train, None, run)
     assert numbers in message
     assert f"(rule {rule})" in message

@@ -4,7 +4,20 @@ import os
 
 import torch
 
-from archspan.kernels import activation, adamw, attention, fp8, grouped, loss, matmul, muon, norm, permute, rope
+from archspan.kernels import (
+    activation,
+    adamw,
+    attention,
+    fp8,
+    grouped,
+    loss,
+    matmul,
+    muon,
+    norm,
+    permute,
+    rope,
+    rounding,
+)
 from archspan.kernels.noise import Noise
 from tests.kernels.mamba_cases import mamba_calls
 
@@ -47,6 +60,12 @@ def calls(dtype, in_fp8, device):
             loss.logit_gradient,
             (other, width - 9, normalizer, targets, weights, -weights, in_fp8),
         )
+        teacher = loss.Teaching(x.clamp(-9, 9), torch.logsumexp(x.clamp(-9, 9).float(), 1), weights / 2)
+        yield f"gap {width}", loss.expected_gap, (other, width - 9, *teacher[:2])
+        arguments = other, width - 9, normalizer, targets, weights, -weights, in_fp8, teacher
+        yield f"taught logits back {width}", loss.logit_gradient, arguments
+
+    yield from () if in_fp8 else rounding_calls(normal)
 
     for heads, kv_heads, head_dim, gains in ((9, 3, 24, True), (4, 1, 128, True), (6, 2, 16, False)):
         qkv, angles = normal(7, (heads + 2 * kv_heads) * head_dim), normal(7, head_dim // 2, dtype=torch.float32)
@@ -90,6 +109,25 @@ def calls(dtype, in_fp8, device):
         yield "thin transposed", matmul.thin_matmul, (a.bits.t(), normal(208, 80, dtype=half))
         yield "transposes", fp8.transpose_pair, (a, b)
         yield "transposes in E5M2", fp8.transpose_pair, (fp8.Fp8(a.bits.float().to(fp8.E5M2), a.scale), b)
+
+
+def rounding_calls(normal):
+    x = normal(5, 2080, spread=True)
+    x[0, :16] = 0
+    for grid, shape, by_block in (
+        (rounding.FP4, (1, 1), True),
+        (rounding.FP4, (5, 1), True),
+        (rounding.FP8, (5, 1), False),
+        (rounding.INT4, (5, 65), False),
+    ):
+        scales = normal(*shape, dtype=torch.float32).abs() / 8 + 0.01
+        yield f"rounded {grid}", rounding.rounded, (x, scales, grid, by_block)
+    for grid, count in ((rounding.FP4, 16), (rounding.INT4, 5)):
+        columns, steps, factor = (
+            normal(2, *own, dtype=torch.float32) for own in ((count, 150), (3, 150), (count, count))
+        )
+        factor = factor.triu(1) / 8 + torch.eye(count, device=factor.device)
+        yield f"sweep {grid}", rounding.sweep, (columns, steps.abs() / 4 + 0.25, factor, grid)
 
 
 def grouped_calls(normal, in_fp8, columns, depth):

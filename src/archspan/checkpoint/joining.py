@@ -40,6 +40,8 @@ def join(text: Fields, folder: Path | None, tokenizer: str | None, encoder: str)
     """`folder` and `tokenizer` are the language model's."""
     if "vision_config" in text:
         raise InputError(f"model.vision = {encoder!r}, but model.path has an encoder already. Unset model.vision.")
+    if text.get("quantization_config"):
+        raise InputError("model.vision joins an encoder to an unquantized model. Join and train first, then quantize.")
     if tokenizer in (None, "bytes"):
         raise InputError("model.vision needs a tokenizer's files. Name a hub id or a folder in model.tokenizer.")
     return _joined(json.dumps(text), folder, tokenizer, encoder)

@@ -54,6 +54,7 @@ class RunState(BaseModel):
     progress: Progress
     data: DataState
     origin: Origin
+    teacher: Origin | None = None
     tokenizer: str | None  # its name, where its files are not in the checkpoint
     settings: dict[str, Any]
 

@@ -2,25 +2,30 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import cast
 
+import torch
 import xxhash
 
 from archspan.checkpoint.joining import join
 from archspan.checkpoint.manifest import MANIFEST, Checkpoint, Origin
+from archspan.checkpoint.quantized import Rounded, Unpacked, is_packed, packed_layout, packing_of
 from archspan.checkpoint.store import STORES, run_record
 from archspan.checkpoint.tensors import Grown, Merged, Overlaid, Random, Renamed, Tensors, weight_files, whole_tensors
+from archspan.config.quantize import QuantizeSettings
 from archspan.config.schema import ModelSettings, Settings
 from archspan.errors import InputError
 from archspan.hub import model_folder
 from archspan.models import Decoder
 from archspan.models.config import Fields, decoder_of, overridden, read_fields
+from archspan.models.quantized import quantization_for
 from archspan.models.vision import Vision
 from archspan.parallel.boxes import Box
 from archspan.parallel.group import Group
+from archspan.quant.description import FIELD, MODELOPT_FILE, field_of_modelopt_file
 
 ENCODER_TENSORS = re.compile(r"(embeddings\.(?!position_ids)|encoder\.|pre_layrnorm\.|post_layernorm\.)")
 
@@ -43,12 +48,35 @@ class StoredModel:
     def _drawn(self, origin: Origin) -> Random:
         return Random(self.decoder.every_weight(), origin.seed or 0)
 
-    def weights(self, hosts: Group | None = None) -> Tensors:
-        """With `hosts`, which must all call this, the files of a checkpoint are verified."""
-        weights = self._open(self.origin, hosts)
-        weights = Renamed(weights, self.decoder.vision.usual_name) if self.decoder.vision else weights
+    def quantized(self, settings: QuantizeSettings) -> "StoredModel":
+        """With the config that it is to have. Its weights are still those of `origin`."""
+        quantization = quantization_for(self.decoder, settings)
+        same = quantization == self.decoder.quantization
+        return self if same else replace(self, fields=self.fields | {FIELD: quantization.as_field()})
+
+    def weights(self, hosts: Group | None = None, as_base: bool = False) -> Tensors:
+        """With `hosts`, which must all call this, the files of a checkpoint are verified.
+
+        The base of a quantization-aware run may be unquantized, since the scales are in the run's checkpoints.
+        """
+        weights = self._usually_named(self._open(self.origin, hosts))
+        if self.decoder.quantization and not any(":" in name for name in weights.shapes):
+            if not as_base:
+                raise InputError(f"model.path has a {FIELD} but no scales. Set model.config.{FIELD}=null.")
+            return weights
         _check_names(weights, self)
         return weights
+
+    def packed(self) -> Tensors | None:
+        """A quantized folder's matrices and scales, as they are. A run has none."""
+        if find_checkpoint(str(self.origin.path), "model.path"):
+            return None
+        names = packed_layout(self.decoder, packing_of(self.decoder))
+        files = self._usually_named(_files(self.origin, "model.path"))
+        return Renamed(files, lambda name: name if name in names else None)
+
+    def _usually_named(self, tensors: Tensors) -> Tensors:
+        return Renamed(tensors, self.decoder.vision.usual_name) if self.decoder.vision else tensors
 
     def _open(self, origin: Origin, hosts: Group | None, key: str = "model.path") -> Tensors:
         if origin.vision is not None:
@@ -63,14 +91,21 @@ class StoredModel:
         if Path(origin.path).is_absolute() and origin_of(origin.path).fingerprint != origin.fingerprint:
             raise InputError(f"{key}: the weights in {origin.path} are no longer those that the run began with.")
         if (checkpoint := find_checkpoint(origin.path, key)) is None:
-            return whole_tensors(weight_files(model_folder(origin.path, key=key, revision=origin.revision)))
+            files = _files(origin, key)
+            if not (self.decoder.quantization and is_packed(files)):
+                return files
+            (unpacked := Unpacked(self._usually_named(files), self.decoder)).check(self.decoder)
+            return unpacked
         if hosts is not None:
             checkpoint.verify(hosts, moments=False)
-        settings, learned = settings_of(checkpoint), checkpoint.tensors("weights")
+        settings, learned = settings_of(checkpoint), cast(Tensors, checkpoint.tensors("weights"))
+        if self.decoder.quantization:
+            learned = Rounded(
+                learned, self.decoder, torch.float32 if settings.train.precision == "fp32" else torch.bfloat16
+            )
         if not settings.saves_in_part:
             return learned
-        base = self._open(checkpoint.run.origin, hosts)
-        base = Renamed(base, self.decoder.vision.usual_name) if self.decoder.vision else base
+        base = self._usually_named(self._open(checkpoint.run.origin, hosts))
         whole = Overlaid(Renamed(learned, lambda name: None if ".lora_" in name else name), base)
         return Merged(whole, learned, settings.lora.scale) if settings.lora else whole
 
@@ -99,6 +134,8 @@ def open_model(settings: ModelSettings, seed: int) -> StoredModel:
         checkpoint = find_checkpoint(path, "model.path")
         folder = checkpoint.folder if checkpoint else _folder(path, settings.revision)
         fields = read_fields(folder / "config.json")
+        if FIELD not in fields and (folder / MODELOPT_FILE).is_file():
+            fields[FIELD] = field_of_modelopt_file(read_fields(folder / MODELOPT_FILE))
         tokenizer = (checkpoint and checkpoint.run.tokenizer) or str(folder)
     if path is None and settings.init == "pretrained":
         raise InputError('model.init = "pretrained" needs weights, but model.path names no hub model or folder.')
@@ -186,6 +223,10 @@ def check_shapes(stored: Tensors, wanted: Tensors, key: str) -> None:
             raise InputError(f"{key} has no tensor {name}, which the model's config asks for.{cure}")
         if stored.shapes[name] != shape:
             raise InputError(f"{key} has {name} as {stored.shapes[name]}, but model.config makes it {shape}.")
+
+
+def _files(origin: Origin, key: str) -> Tensors:
+    return whole_tensors(weight_files(model_folder(str(origin.path), key=key, revision=origin.revision)))
 
 
 def _folder(path: str, revision: str | None) -> Path:

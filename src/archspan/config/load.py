@@ -169,7 +169,9 @@ def _validate(table: Table) -> Settings:
 
 def _check_homes(settings: Settings) -> None:
     paths = {"out": settings.out, "train.fork": settings.train.fork} | {
-        f"{table}.{key}": value for table in ("model", "data") for key, value in getattr(settings, table)
+        f"{table}.{key}": value
+        for table in ("model", "data", "teacher", "eval")
+        for key, value in getattr(settings, table)
     }
     for key, value in paths.items():
         for path in value if key == "data.path" and isinstance(value, dict) else [value]:

@@ -5,8 +5,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 
-from archspan.config.rules import Placement, broken_rule, encoder_has_its_ranks, encoder_splits_evenly
-from archspan.config.schema import LayoutSettings, VisionLayoutSettings
+from archspan.config.rules import (
+    Placement,
+    broken_rule,
+    encoder_has_its_ranks,
+    encoder_splits_evenly,
+    teacher_has_a_layout,
+)
+from archspan.config.schema import LayoutSettings, TeacherLayoutSettings, VisionLayoutSettings
 from archspan.errors import InputError
 
 
@@ -21,11 +27,12 @@ def check_layout(placement: Placement) -> None:
 
 def valid_layouts(placement: Placement) -> Iterator[LayoutSettings]:
     """Every split of the ranks that works, with the other choices kept as far as they can be."""
+    if teacher_has_a_layout(placement):
+        own = placement.layout.teacher.ranks if placement.teacher and placement.language_ranks > 0 else None
+        placement = _with(placement, teacher=TeacherLayoutSettings(ranks=own))
     if encoder_has_its_ranks(placement) or encoder_splits_evenly(placement):
         own = placement.layout.vision.ranks if placement.model.encoder and placement.language_ranks > 0 else None
-        placement = replace(
-            placement, layout=placement.layout.model_copy(update={"vision": VisionLayoutSettings(ranks=own)})
-        )
+        placement = _with(placement, vision=VisionLayoutSettings(ranks=own))
     asked, ranks = placement.layout, placement.language_ranks
     for tp, cp, pp in product(_divisors(ranks), repeat=3):
         if ranks % (tp * cp * pp):
@@ -40,6 +47,10 @@ def valid_layouts(placement: Placement) -> Iterator[LayoutSettings]:
                 break
 
 
+def _with(placement: Placement, **tables: object) -> Placement:
+    return replace(placement, layout=placement.layout.model_copy(update=tables))
+
+
 def _distance(a: LayoutSettings, b: LayoutSettings) -> float:
     ratios = (getattr(a, key) / getattr(b, key) for key in ("tp", "cp", "pp", "vp", "ep"))
     return sum(abs(math.log(ratio)) + (ratio != 1) for ratio in ratios) + (a.shard_within != b.shard_within)
@@ -47,8 +58,10 @@ def _distance(a: LayoutSettings, b: LayoutSettings) -> float:
 
 def _as_words(layout: LayoutSettings, asked: LayoutSettings) -> str:
     keys = [key for key, value in layout if key in ("tp", "cp", "pp") or value != getattr(asked, key)]
-    values = {key: getattr(layout, key) for key in keys if key != "vision"}
-    values |= {f"vision.{key}": value or "" for key, value in layout.vision if value != getattr(asked.vision, key)}
+    values = {key: getattr(layout, key) for key in keys if key not in ("vision", "teacher")}
+    for table in ("vision", "teacher"):
+        before = getattr(asked, table)
+        values |= {f"{table}.{key}": own or "" for key, own in getattr(layout, table) if own != getattr(before, key)}
     return " ".join(f"layout.{key}={value}" for key, value in values.items())
 
 

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from archspan.config.schema import LayoutSettings, VisionLayoutSettings
+from archspan.config.schema import LayoutSettings, TeacherLayoutSettings, VisionLayoutSettings
 
 
 class MambaSizes(NamedTuple):
@@ -38,6 +38,7 @@ class Sizes:
     expert_width: int = 0
     mamba: MambaSizes | None = None
     encoder: EncoderSizes | None = None
+    scale_group: int = 1  # the columns of a quantized matrix that share a scale
 
 
 @dataclass(frozen=True)
@@ -49,16 +50,34 @@ class Placement:
     ranks: int
     per_node: int
     fp8: bool = False
+    teacher: Sizes | None = None
 
     @property
     def language_ranks(self) -> int:
         """The first ones."""
-        return self.ranks - (self.layout.vision.ranks or 0)
+        return self.ranks - (self.layout.vision.ranks or 0) - (self.layout.teacher.ranks or 0)
 
     @property
     def vision_ranks(self) -> int:
-        """The last ones."""
-        return self.layout.vision.ranks or self.ranks
+        """If they are its own, the last ones."""
+        return self.layout.vision.ranks or self.language_ranks
+
+    @property
+    def of_teacher(self) -> "Placement | None":
+        """Ranks of its own come after the language model's."""
+        if self.teacher is None:
+            return None
+        layout, given = self.layout, self.layout.teacher.model_dump(exclude_none=True)
+        ranks = given.pop("ranks", self.language_ranks)
+        own = Placement(self.teacher, LayoutSettings(**given, shard=layout.shard), ranks, self.per_node)
+        alike = {
+            "tp": layout.tp,
+            "pp": layout.pp,
+            "cp": layout.cp,
+            "ep": math.gcd(layout.ep, self.teacher.experts or 1),
+        }
+        following = replace(own, layout=own.layout.model_copy(update=alike))
+        return following if layout.teacher == TeacherLayoutSettings() and not broken_rule(following) else own
 
     @property
     def dp(self) -> int:
@@ -78,6 +97,15 @@ class Placement:
     def expert_shards(self) -> int:
         """Likewise for an expert's."""
         return math.lcm(self.shards * self.layout.tp, self.layout.ep) // self.layout.ep
+
+
+def teacher_has_a_layout(p: Placement) -> str | None:
+    if (teacher := p.of_teacher) is None:
+        return None if p.layout.teacher == TeacherLayoutSettings() else "layout.teacher is set, but there is no teacher"
+    if p.layout.teacher.ranks and p.language_ranks < 1:
+        return f"layout.teacher.ranks = {teacher.ranks} leaves the language model none of ranks = {p.ranks}"
+    why = teacher.ranks > 0 and next(filter(None, (rule(teacher) for rule in RULES)), None)
+    return why.replace("layout.", "layout.teacher.").replace("model's", "teacher's") if why else None
 
 
 def encoder_has_its_ranks(p: Placement) -> str | None:
@@ -105,7 +133,8 @@ def encoder_splits_evenly(p: Placement) -> str | None:
 def ranks_fill_the_layout(p: Placement) -> str | None:
     tp, cp, pp = p.layout.tp, p.layout.cp, p.layout.pp
     if p.language_ranks % (tp * cp * pp):
-        ranks = f"ranks - layout.vision.ranks = {p.language_ranks}" if p.layout.vision.ranks else f"ranks = {p.ranks}"
+        others = "".join(f" - layout.{own}.ranks" for own in ("vision", "teacher") if getattr(p.layout, own).ranks)
+        ranks = f"ranks{others} = {p.language_ranks}"
         return f"layout.tp x layout.cp x layout.pp = {tp} x {cp} x {pp} = {tp * cp * pp} does not divide {ranks}"
     return None
 
@@ -190,7 +219,17 @@ def fp8_widths_are_aligned(p: Placement) -> str | None:
     return None
 
 
+def scale_groups_stay_whole(p: Placement) -> str | None:
+    model, tp = p.model, p.layout.tp
+    inner = model.mamba.heads * model.mamba.head_dim if model.mamba else 0
+    for width in (model.heads * model.head_dim, inner, *model.mlps.values()):
+        if width % model.scale_group == 0 and width // tp % model.scale_group:
+            return f"layout.tp = {tp} cuts {width} quantized columns within the {model.scale_group} that share a scale"
+    return None
+
+
 RULES: tuple[Callable[[Placement], str | None], ...] = (
+    teacher_has_a_layout,
     encoder_has_its_ranks,
     encoder_splits_evenly,
     ranks_fill_the_layout,
@@ -204,6 +243,7 @@ RULES: tuple[Callable[[Placement], str | None], ...] = (
     interleaving_needs_a_pipeline,
     shards_make_whole_copies,
     fp8_widths_are_aligned,
+    scale_groups_stay_whole,
 )
 
 

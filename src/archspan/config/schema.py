@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from archspan.config.data import DataSettings
+from archspan.config.quantize import EvalSettings, QuantizeSettings
 from archspan.config.section import Section
 from archspan.errors import InputError
 
@@ -34,7 +35,7 @@ class ModelSettings(Section):
 
 class TrainSettings(Section):
     objective: str = "next_token"
-    """What the loss measures."""
+    """What the loss measures: `next_token`, or `distill`, the KL divergence from `[teacher]`."""
     steps: NonNegativeInt | None = None
     """The run's length in steps."""
     epochs: PositiveFloat | None = None
@@ -117,6 +118,19 @@ class VisionLayoutSettings(Section):
     """The encoder's pipeline parallelism."""
 
 
+class TeacherLayoutSettings(Section):
+    ranks: PositiveInt | None = None
+    """Ranks that run the teacher alone. Default: it shares all the language model's, and its layout if that fits."""
+    tp: PositiveInt | None = None
+    """The teacher's tensor parallelism."""
+    pp: PositiveInt | None = None
+    """The teacher's pipeline parallelism."""
+    cp: PositiveInt | None = None
+    """The teacher's context parallelism."""
+    ep: PositiveInt | None = None
+    """The teacher's expert parallelism."""
+
+
 class LayoutSettings(Section):
     tp: PositiveInt = 1
     """Tensor parallelism, with sequence parallelism."""
@@ -133,6 +147,7 @@ class LayoutSettings(Section):
     shard_within: PositiveInt | Literal["job", "node"] = "job"
     """The ranks that share one copy of the state: all, those of a node, or a number. Copies repeat beyond them."""
     vision: VisionLayoutSettings = VisionLayoutSettings()
+    teacher: TeacherLayoutSettings = TeacherLayoutSettings()
 
 
 class CheckpointSettings(Section):
@@ -164,6 +179,13 @@ class LoraSettings(Section):
     @property
     def scale(self) -> float:
         return 2.0 if self.alpha is None else self.alpha / self.rank
+
+
+class TeacherSettings(Section):
+    path: str | None = None
+    """A hub id, model folder, run folder or checkpoint. It must share the model's tokenizer."""
+    revision: str | None = None
+    """A branch, tag or commit on the hub."""
 
 
 class ExportSettings(Section):
@@ -216,6 +238,9 @@ class Settings(Section):
     layout: LayoutSettings = LayoutSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
     lora: LoraSettings | None = None
+    teacher: TeacherSettings = TeacherSettings()
+    quantize: QuantizeSettings | None = None
+    eval: EvalSettings = EvalSettings()
     export: ExportSettings = ExportSettings()
     generate: GenerateSettings = GenerateSettings()
     log: LogSettings = LogSettings()

@@ -94,7 +94,7 @@ def _local(location: Location) -> list[Path]:
         found = [path / name for name in _in_folder(path, location)]
     else:
         matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207, Path takes no absolute glob
-        inside = (match / name for match in matches if match.is_dir() for name in _files_under(match))
+        inside = (match / name for match in matches if match.is_dir() for name in files_under(match))
         files = {*inside, *(match for match in matches if not match.is_dir() and not _is_clutter(match.name))}
         found = list(map(Path, _readable(sorted(map(str, files)))))
         if not matches:
@@ -126,7 +126,7 @@ def _is_clutter(name: str) -> bool:
     return hidden or bool(NOT_DATA.fullmatch(path.name))
 
 
-def _files_under(folder: Path) -> list[str]:
+def files_under(folder: Path) -> list[str]:
     def fail(error: OSError) -> None:
         if not _is_clutter(os.path.relpath(error.filename, folder)):
             raise error  # which `os.walk` would pass over, with the folder's files
@@ -145,7 +145,7 @@ def _readable(names: list[str]) -> list[str]:
 
 
 def _in_folder(folder: Path, location: Location) -> list[str]:
-    names = _readable(_files_under(folder))
+    names = _readable(files_under(folder))
     if location.split:
         return _of_split(names, location.split, location)
     if len(splits := _splits(names)) > 1 and "train" in splits:

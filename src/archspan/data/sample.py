@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -18,6 +18,13 @@ class Image:
     pixels: Callable[[], np.ndarray]  # decodes it to [tiles, 3, side, side] float32; safe to call in any thread
 
 
+class Stem(NamedTuple):
+    """Tokens that all the other spans of a sample carry on from."""
+
+    length: int
+    included: bool  # as the first span; otherwise it is the last stem that the same replica was given
+
+
 @dataclass(frozen=True)
 class Sample:
     """One sequence of at most `data.seq_len` tokens, with no padding."""
@@ -26,6 +33,8 @@ class Sample:
     targets: np.ndarray  # [length] int64: the token that should follow each one, or IGNORED
     lengths: tuple[int, ...]  # of the spans that attend within themselves; positions start again in each
     images: tuple[Image, ...] = ()  # in the order of their tokens
+    stem: Stem | None = None
+    asked: np.ndarray | None = None  # [n, 3] in place of targets: a row, a token to score there, and the sum it joins
 
 
 class Source(Protocol):

@@ -111,9 +111,11 @@ class Opener:
         tokenizer: Callable[[], "PreTrainedTokenizerBase"],
         vocab_size: int,
         imaging: Imaging | None = None,
+        whole: bool = False,
     ) -> None:
+        """With `whole`, text that is left after the last full sample is a sample too, as it is in held-out data."""
         self.data, self._load_tokenizer, self.vocab_size = data, tokenizer, vocab_size
-        self.imaging = imaging
+        self.imaging, self._whole = imaging, whole
         self._chat_encoder: ChatEncoder | None = None
         self.unchecked: list[Stretch] = []  # what is opened and may have ids beyond the vocabulary
 
@@ -195,4 +197,4 @@ class Opener:
 
     def _text(self, indexed: Indexed, contents: str, end: int, location: Location) -> TextSource:
         isolate, held_out = bool(self.data.isolate_documents), location.key == "data.validation"
-        return TextSource(indexed, contents, 0, end, self.data.seq_len, isolate, keep_short=held_out)
+        return TextSource(indexed, contents, 0, end, self.data.seq_len, isolate, keep_short=held_out or self._whole)

@@ -81,12 +81,13 @@ def open_data(
     vocab_size: int,
     seed: int,
     imaging: Imaging | None = None,
+    whole: bool = False,
 ) -> Data:
     """Tokenizes what isn't yet in the cache, and refuses bad input. Calls `tokenizer` only if a source needs it.
 
-    Without `imaging`, a conversation with an image is refused.
+    Without `imaging`, a conversation with an image is refused. With `whole`, text may end in a short sample.
     """
-    opener, training = Opener(data, tokenizer, vocab_size, imaging), training_locations(data)
+    opener, training = Opener(data, tokenizer, vocab_size, imaging, whole), training_locations(data)
     held_apart = []
     if isinstance(data.validation, str):
         held_apart.append(Location(data.validation, "data.validation", data.subset, data.validation_split))

@@ -4,15 +4,18 @@ A rank reads only its own samples, and learns a few facts about the others' a st
 out the same owners and the same denominator.
 """
 
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from fractions import Fraction
 from functools import cache
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
+import torch
+
 from archspan.data.sample import IGNORED, Sample
-from archspan.engine.tower import Share, Tower
+from archspan.engine.tower import LanguageModel, Share, Tower
 from archspan.parallel.boxes import overlap
 from archspan.parallel.route import Holding, Owners
 from archspan.parallel.world import World
@@ -35,10 +38,10 @@ class Batch:
         self.tokens, self.targets = sum(fact.length for fact in facts), sum(fact.targets for fact in facts)
         self.span = sum(fact.attended for fact in facts) / self.tokens  # the length of a typical token's document
 
-    def start(self, tower: Tower, replica: int) -> None:
+    def start(self, tower: Tower, replica: int, device: torch.device) -> None:
         """Reads the samples that a tower's replica is dealt."""
         for slot in (slot for micro in range(self.micros) for slot in self._deal(tower, micro)[replica]):
-            self._started[tower, slot] = tower.started(self._sample(slot))
+            self._started[tower, slot] = tower.started(self._sample(slot), device)
 
     def rows_within(self, tower: Tower) -> float:
         """In the whole step."""
@@ -77,9 +80,9 @@ class Batch:
         return range(self.size)[micro * self._width : (micro + 1) * self._width]
 
     def _deal(self, tower: Tower, micro: int) -> list[Sequence[int]]:
-        """Each replica's samples. A tower that feeds the main one spreads them by load."""
+        """Each replica's samples. A tower that feeds the main one spreads them by load, unless they can stay."""
         slots, dp = self._slots(micro), tower.mesh.dp
-        if tower is self._main:
+        if isinstance(tower, LanguageModel) and dp == self._main.mesh.dp:
             return [slots[replica::dp] for replica in range(dp)]
         dealt: list[list[int]] = [[] for _ in range(dp)]
         loads = [0] * dp
@@ -99,10 +102,16 @@ class Batch:
 
 class Loader:
     def __init__(self, towers: Sequence[Tower], micro_batch: int, world: World) -> None:
-        self._towers, self._micro_batch = towers, micro_batch
+        self._towers, self._micro_batch, self._device = towers, micro_batch, world.device
         self._rank, self._replica = world.rank, towers[-1].mesh.replica(world.rank)
         self._hosts = world.everyone("loading", host=True)
         self._thread = ThreadPoolExecutor(1, "loader")
+        self._waited = 0.0
+
+    @property
+    def waited(self) -> float:
+        """The seconds that this rank has stood still for samples or their images."""
+        return self._waited + sum(tower.waited for tower in self._towers)
 
     def batches(self, read: Callable[[int], Sample], steps: Iterable[Sequence[int]]) -> Iterator[Batch]:
         """A batch for each list of sample numbers, read while the one before it is in use."""
@@ -110,12 +119,17 @@ class Loader:
         for numbers in steps:
             current, ahead = ahead, self._thread.submit(self._load, read, numbers)
             if current is not None:
-                yield current.result()
+                yield self._awaited(current)
         if ahead is not None:
-            yield ahead.result()
+            yield self._awaited(ahead)
 
     def close(self) -> None:
         self._thread.shutdown()
+
+    def _awaited(self, loading: Future[Batch]) -> Batch:
+        start, batch = time.perf_counter(), loading.result()
+        self._waited += time.perf_counter() - start
+        return batch
 
     def _load(self, read: Callable[[int], Sample], numbers: Sequence[int]) -> Batch:
         main, sample = self._towers[-1], cache(lambda slot: read(numbers[slot]))
@@ -125,7 +139,7 @@ class Loader:
         facts = [shared[speakers[slot % main.mesh.dp]][slot // main.mesh.dp] for slot in range(len(numbers))]
         batch = Batch(sample, facts, main, self._micro_batch)
         for tower in (tower for tower in self._towers[:-1] if self._rank in tower.mesh.lane(0)):
-            batch.start(tower, tower.mesh.replica(self._rank) or 0)
+            batch.start(tower, tower.mesh.replica(self._rank) or 0, self._device)
         return batch
 
     def _facts(self, sample: Sample) -> Facts:

@@ -14,7 +14,7 @@ from archspan.engine.stages import Stages, Storage
 from archspan.engine.tower import LanguageModel, Share, in_images
 from archspan.engine.vision import VisionTower
 from archspan.models import Decoder
-from archspan.nn.block import Parts, Rows
+from archspan.nn.block import FROZEN, Rows
 from archspan.nn.context import CachedContext
 from archspan.nn.head import Head
 from archspan.parallel.mesh import Mesh
@@ -25,10 +25,10 @@ class Decoding:
     def __init__(self, decoder: Decoder, weights: Tensors, dtype: torch.dtype, world: World) -> None:
         towers = [
             *([VisionTower(decoder.vision, Mesh())] if decoder.vision else []),
-            LanguageModel(decoder, Mesh(), Parts()),
+            LanguageModel(decoder, Mesh(), FROZEN),
         ]
         stages = Stages(towers, Storage(dtype), 1, world)
-        load_weights(stages, [weights], world)
+        load_weights(stages.buffers, [weights], world)
         *self._feeders, language = stages.all
         *self._body, head = language.blocks
         self._head, self._device = cast(Head, head), world.device

@@ -6,7 +6,7 @@ import torch
 
 from archspan.checkpoint.manifest import Checkpoint, Kind
 from archspan.checkpoint.saver import State
-from archspan.checkpoint.tensors import Random, Tensors
+from archspan.checkpoint.tensors import Random, Renamed, Tensors
 from archspan.config.rules import Placement
 from archspan.config.schema import Settings
 from archspan.engine.batch import Batch, Loader
@@ -16,6 +16,7 @@ from archspan.engine.objectives import OBJECTIVES
 from archspan.engine.optimizer import Optimizer
 from archspan.engine.runner import Runner
 from archspan.engine.stages import Stages, Storage
+from archspan.engine.teacher import Teacher, TeachersEncoder, as_teacher
 from archspan.engine.totals import Totals
 from archspan.engine.tower import LanguageModel, Tower
 from archspan.engine.vision import VisionTower
@@ -31,37 +32,44 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp8": torch.bfloat16, 
 MOMENTS: tuple[Kind, ...] = ("mean", "square")
 
 
-def towers_of(decoder: Decoder, settings: Settings, placement: Placement, device: torch.device) -> list[Tower]:
-    language, layout, ranks = (
-        _language_model(decoder, settings, placement, device),
-        settings.layout,
-        placement.vision_ranks,
-    )
-    if decoder.vision is None:
-        return [language]
-    pp, tp = layout.vision.pp, layout.vision.tp
-    mesh = Mesh(pp, ranks // (pp * tp), tp=tp, first=placement.ranks - ranks, full=layout.shard == "full")
-    return [VisionTower(decoder.vision, mesh, settings.frozen), language]
+def towers_of(
+    decoder: Decoder, settings: Settings, placement: Placement, device: torch.device, teacher: Decoder | None = None
+) -> list[Tower]:
+    layout, full, towers, taught = settings.layout, settings.layout.shard == "full", list[Tower](), None
+    if teacher is not None and (own := placement.of_teacher):
+        first = placement.language_ranks if layout.teacher.ranks else 0
+        towers += (
+            [TeachersEncoder(teacher.vision, Mesh(dp=own.ranks, first=first, full=full))] if teacher.vision else []
+        )
+        towers.append(taught := Teacher(teacher, mesh_of(own, first)))
+    if decoder.vision is not None:
+        pp, tp, first = layout.vision.pp, layout.vision.tp, placement.ranks - (layout.vision.ranks or placement.ranks)
+        mesh = Mesh(pp, placement.vision_ranks // (pp * tp), tp=tp, first=first, full=full)
+        towers.append(VisionTower(decoder.vision, mesh, settings.frozen))
+    return [*towers, LanguageModel(decoder, mesh_of(placement), _parts(decoder, settings, placement, device), taught)]
 
 
-def _language_model(decoder: Decoder, settings: Settings, placement: Placement, device: torch.device) -> LanguageModel:
-    layout, train = settings.layout, settings.train
+def mesh_of(placement: Placement, first: int = 0) -> Mesh:
+    layout = placement.layout
     sizes = layout.pp, placement.dp, layout.cp, layout.tp, layout.vp, layout.ep
-    mesh, matmul = Mesh(*sizes, shards=placement.shards, full=layout.shard == "full"), Matmul()
+    return Mesh(*sizes, first, placement.shards, full=layout.shard == "full")
+
+
+def _parts(decoder: Decoder, settings: Settings, placement: Placement, device: torch.device) -> Parts:
+    train, matmul = settings.train, Matmul()
     if train.precision == "fp8":
         copies = train.fp8_copies
         matmul = Fp8Matmul(default_fp8_copies(decoder, placement, settings, device) if copies is None else copies)
-    parts = Parts(
+    # Where the routers stay as they are, or follow a teacher, evening their loads would only pull the model away.
+    unbalanced = settings.lora or "language" in settings.frozen or train.objective == "distill"
+    return Parts(
         matmul=matmul,
         head_matmul=matmul if train.fp8_head else Matmul(),
         lora=settings.lora,
         objective=OBJECTIVES.find(train.objective, "train.objective"),
-        balance_loss=0.0
-        if (settings.lora or "language" in settings.frozen) and train.balance_loss is None
-        else train.balance_loss,
+        balance_loss=0.0 if unbalanced and train.balance_loss is None else train.balance_loss,
         frozen=settings.frozen,
     )
-    return LanguageModel(decoder, mesh, parts)
 
 
 class Engine:
@@ -72,14 +80,20 @@ class Engine:
         self.stages = Stages(towers, storage, settings.data.seq_len, world)
         self.optimizer = Optimizer(self.stages.buffers, settings.optimizer, dtype, settings.seed, world)
         self.loads = Loads(self.stages, settings.train.balance_rate, world)
-        self._frozen = settings.frozen | ({"language"} if settings.lora else set())
+        self._frozen = settings.frozen | {"teacher"} | ({"language"} if settings.lora else set())
         self.runner = Runner(self.stages, self.loads, settings.train.recompute, world)
         self.loader = Loader(towers, settings.train.micro_batch or 1, world)
 
-    def load(self, base: Tensors | None, checkpoint: Checkpoint | None) -> None:
+    def load(self, base: Tensors | None, checkpoint: Checkpoint | None, teacher: Tensors | None = None) -> None:
         """A weight comes from the checkpoint, or else from the base model, or else it is new, like an adapter."""
         new = Random((weight for buffer in self.stages.buffers for weight in buffer.weights), self._seed)
-        load_weights(self.stages, [checkpoint.tensors("weights") if checkpoint else None, base, new], self._world)
+        sources = [
+            checkpoint.tensors("weights") if checkpoint else None,
+            base,
+            teacher and Renamed(teacher, as_teacher),
+            new,
+        ]
+        load_weights(self.stages.buffers, sources, self._world)
         if checkpoint is None:
             return
         for kind in MOMENTS:
@@ -122,13 +136,24 @@ class Engine:
         self._world.devices.sum(total)
         return total.item() / max(1, targets)
 
+    def answers(self, batches: Iterable[Batch], sums: int) -> torch.Tensor:
+        """[sums, 4] What the samples ask for, summed: tokens, their log-probabilities, the teacher's, and the KL."""
+        total = torch.zeros(sums, 4, dtype=torch.float64, device=self._world.device)
+        for batch in batches:
+            self.runner.run(batch, False, "evaluation")
+            while self.runner.answers:
+                places, values = self.runner.answers.pop()
+                total.index_add_(0, places, values.double())
+        self._world.devices.sum(total)
+        return total.cpu()
 
-def load_weights(stages: Stages, sources: Sequence[Tensors | None], world: World) -> None:
+
+def load_weights(buffers: Iterable[Buffer], sources: Sequence[Tensors | None], world: World) -> None:
     """Each box comes from the first source that has its name."""
 
     def read(box: Box) -> torch.Tensor:
         world.doing = "loading", box.name
         return next(s for s in sources if s is not None and box.name in s.shapes).read(box, world.device)
 
-    for buffer in stages.buffers:
+    for buffer in buffers:
         buffer.fill(read)

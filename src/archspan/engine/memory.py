@@ -17,6 +17,7 @@ from archspan.nn.layer import Layer
 
 RESERVE = 7 * 2**30  # a chunk of logits, one layer's backward pass, CUDA's and NCCL's own, and fragments
 ENOUGH_ROWS = {"cuda": 32768, "cpu": 4096}  # more in one pass gain nothing
+FORWARD_ROWS = {"cuda": 16384, "cpu": 2048}  # likewise without a backward pass
 MICROS_PER_STAGE = 4  # fewer leave a pipeline's bubble above a fifth
 LONGEST_BF16_SUM = 128  # micro-batches; at 1,024 the later ones are rounded away, and a gradient is 10% short
 

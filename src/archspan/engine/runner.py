@@ -5,9 +5,11 @@ lets gathers, reductions and transfers stand between blocks as actions rather th
 """
 
 from collections import deque
+from collections.abc import Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cache
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -16,7 +18,7 @@ from archspan.engine.batch import Batch
 from archspan.engine.loads import Loads
 from archspan.engine.stages import Stage, Stages
 from archspan.nn.block import Rows
-from archspan.nn.context import Context
+from archspan.nn.context import Context, PackedContext
 from archspan.parallel.route import Transit, route
 from archspan.parallel.schedule import Action, Transfer, participants, schedule
 from archspan.parallel.world import World
@@ -46,24 +48,28 @@ class Runner:
         self._outbox: dict[Transfer, Tensor] = {}
         self._inbox: dict[Transfer, Transit] = {}
         self._sent: deque[Transit] = deque()
+        self.answers: list[tuple[Tensor, Tensor]] = []  # to what samples have asked: the sums to join, and the values
 
     def run(self, batch: Batch, training: bool, label: str = "") -> Tensor:
         """This rank's part of the batch's mean loss. In training, the shards then hold that loss's gradient."""
-        self._batch, self._training = batch, training
         self._loss = torch.zeros((), dtype=torch.float64, device=self._world.device)
         self._loads.clear()
+        self.follow(self.actions(batch.micros, training), batch, training, label)
+        for buffer in self._stages.buffers:
+            if training and buffer.learns:
+                buffer.finish_gradient()
+        return self._loss
+
+    def follow(self, actions: Iterable[Action | Transfer], batch: Batch, training: bool, label: str) -> None:
+        self._batch, self._training = batch, training
         profiled = torch.autograd._profiler_enabled()
         with torch.autograd.set_multithreading_enabled(False):  # or each block's backward pass would change threads
-            for action in self.actions(batch.micros, training):
+            for action in actions:
                 self._world.doing = label, action
                 with torch.profiler.record_function(str(action)) if profiled else nullcontext():
                     self._transfer(action) if isinstance(action, Transfer) else self._act(action)
         while self._sent:
             self._sent.pop().wait()
-        for buffer in self._stages.buffers:
-            if training and buffer.learns:
-                buffer.finish_gradient()
-        return self._loss
 
     def _own_actions(self, micros: int, training: bool) -> list[Action | Transfer]:
         actions = schedule(self._graph, micros, training)
@@ -77,10 +83,10 @@ class Runner:
             case "gather":
                 for buffer in used:
                     buffer.gather()
-            case "forward" | "backward":
+            case "forward" | "observe" | "backward":
                 for buffer in used:
                     buffer.ready()
-                (self._forward if action.kind == "forward" else self._backward)(stage, action)
+                (self._backward if action.kind == "backward" else self._forward)(stage, action)
             case "release":
                 for buffer in used:
                     buffer.release()
@@ -93,7 +99,7 @@ class Runner:
 
     def _forward(self, stage: Stage, action: Action) -> None:
         key, block = (action.stage, action.micro), stage.blocks[action.block]
-        if action.block == 0:
+        if key not in self._flights:
             share = self._batch.share(stage.tower, action.micro, stage.tower.mesh.replica(self._world.rank) or 0)
             flight = self._flights[key] = _Flight(stage.tower.context(share, stage.cp, self._world.device))
             for transfer in self._transfers(action, backward=False, arriving=True):
@@ -109,12 +115,16 @@ class Runner:
         selective = flight.context.recomputation.active() if recompute == "selective" else nullcontext()
         with torch.set_grad_enabled(learns and recompute != "full"), selective:
             outputs = block(inputs, flight.context)
+        if action.kind == "observe":
+            return
         if learns:
             flight.tapes[action.block] = inputs, None if recompute == "full" else outputs
         flight.rows |= {name: rows.detach().requires_grad_(learns) for name, rows in outputs.items()}
         self._loads.take(flight.context.routed)
         if "loss" in outputs:
             self._loss += outputs["loss"].detach()
+        elif "loss" in block.writes:
+            self.answers.append(cast(PackedContext, flight.context).answered)
 
         if action.block == len(stage.blocks) - 1:
             for transfer in self._transfers(action, backward=False, arriving=False):

@@ -22,6 +22,7 @@ class Storage:
     dtype: torch.dtype  # that layers compute in
     state: torch.dtype | None = None  # of master weights and moments; None where nothing learns
     summed: torch.dtype | None = None  # of gradients
+    vacant: bool = False  # a buffer has no memory until it is filled
 
 
 @dataclass
@@ -89,7 +90,10 @@ def _stages_of(tower: Tower, storage: Storage, span: int, world: World) -> list[
 def _buffer(weights: list[Weight], holders: Holders, storage: Storage, release: bool, device: torch.device) -> Buffer:
     if not weights[0].requires_grad:
         dtype = E4M3 if all(weight.fp8 for weight in weights) else storage.dtype
-        return Buffer(weights, holders, torch.float32 if weights[0].adjusted else dtype, None, None, release, device)
+        buffer = Buffer(weights, holders, torch.float32 if weights[0].adjusted else dtype, None, None, release, device)
+        if storage.vacant:
+            buffer.vacate()
+        return buffer
     for weight in weights:
         weight.register_post_accumulate_grad_hook(Weight.take_autograd_gradient)
     return Buffer(weights, holders, storage.dtype, storage.state, storage.summed, release, device)

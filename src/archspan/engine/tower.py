@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch
@@ -12,9 +13,14 @@ from archspan.data.sample import IGNORED, Sample
 from archspan.models import Decoder
 from archspan.nn.block import Block, Parts
 from archspan.nn.context import Context, PackedContext, positions_in, sent
+from archspan.nn.forked import Document, ForkedContext
+from archspan.nn.head import Head
 from archspan.parallel.buffer import round_up
 from archspan.parallel.group import Group
 from archspan.parallel.mesh import Mesh
+
+if TYPE_CHECKING:
+    from archspan.engine.teacher import Teacher
 
 ROW_MULTIPLE = 16  # what FP8 matmuls need of every dimension
 
@@ -35,6 +41,7 @@ class Tower(ABC):
     name: str
     mesh: Mesh
     rows_per_token = Fraction(1)  # between its own blocks
+    waited = 0.0  # seconds so far, for what `started` began
 
     @abstractmethod
     def blocks(self, tp: Group, ep: Group) -> list[Block]:
@@ -48,7 +55,7 @@ class Tower(ABC):
         """A replica without samples still runs, on filler, since its collectives and transfers are expected."""
         return round_up(max(1, rows), ROW_MULTIPLE * self.mesh.cp * self.mesh.tp)
 
-    def started(self, sample: Sample) -> Sample:
+    def started(self, sample: Sample, device: torch.device) -> Sample:
         """Begins any slow work on a sample that this rank is going to feed in, a step ahead."""
         return sample
 
@@ -60,36 +67,62 @@ class Tower(ABC):
 class LanguageModel(Tower):
     name = "language"
 
-    def __init__(self, decoder: Decoder, mesh: Mesh, parts: Parts) -> None:
-        self.decoder, self.mesh, self.parts = decoder, mesh, parts
+    def __init__(self, decoder: Decoder, mesh: Mesh, parts: Parts, teacher: "Teacher | None" = None) -> None:
+        self.decoder, self.mesh, self.parts, self.teacher = decoder, mesh, parts, teacher
+        self._stems: dict[object, Any] = {}
 
     def blocks(self, tp: Group, ep: Group) -> list[Block]:
-        return self.decoder.blocks(replace(self.parts, tp=tp, ep=ep))
+        blocks = self.decoder.blocks(replace(self.parts, tp=tp, ep=ep))
+        if self.teacher is not None:
+            head = cast(Head, blocks[-1])
+            head.add_teacher(self.teacher.head_beside(head.weight))
+        return blocks
 
     def context(self, share: Share, cp: Group, device: torch.device) -> PackedContext:
-        lengths = [length for sample in share.samples for length in sample.lengths]
-        filler = share.rows - sum(lengths)
-        lengths += [filler] if filler else []
-        starts = np.cumsum([0, *lengths])
+        documents = [document for sample in share.samples for document in _documents(sample)]
+        filler = share.rows - sum(document.length for document in documents)
+        documents += [Document(filler)] if filler else []
+        lengths = [document.length for document in documents]
         tokens = np.concatenate([*(sample.tokens for sample in share.samples), np.zeros(filler, np.int64)])
         targets = np.concatenate([*(sample.targets for sample in share.samples), np.full(filler, IGNORED)])
         sizes = np.array([len(sample.tokens) for sample in share.samples], np.int64)
         samples = np.repeat(np.arange(len(sizes) + 1), [*sizes, filler])
-        own = np.stack([tokens, positions_in(lengths), targets, samples, in_images(share)]).reshape(5, cp.size, -1)[
-            :, cp.index
-        ]
+        positions = positions_in(lengths) + np.repeat([document.after for document in documents], lengths)
+        own = np.stack([tokens, positions, targets, samples, in_images(share)]).reshape(5, cp.size, -1)[:, cp.index]
 
-        on_device = sent(own, device)
-        context = PackedContext(on_device[0], on_device[1], lengths, sent(starts.astype(np.int32), device), cp)
+        on_device, starts = sent(own, device), sent(np.cumsum([0, *lengths], dtype=np.int32), device)
+        if any(sample.stem for sample in share.samples):
+            context: PackedContext = ForkedContext(on_device[0], on_device[1], documents, starts, cp, self._stems)
+        else:
+            context = PackedContext(on_device[0], on_device[1], lengths, starts, cp)
         context.targets, context.loss_scale, context.counted = on_device[2], share.loss_scale, None
         weights = np.append(1 / (sizes * share.step_tokens), 0).astype(np.float32)
         context.samples, context.sample_weights = on_device[3], sent(weights, device)
         context.in_image = on_device[4].bool()
         ignored = own[2] == IGNORED
         counted = round_up(max(1, len(ignored) - int(ignored.sum())), ROW_MULTIPLE)
-        if counted < 0.95 * len(ignored):
-            context.counted = sent(np.argsort(ignored, kind="stable")[:counted], device)
+        if any(sample.asked is not None for sample in share.samples):
+            context.counted, context.targets, context.asked = sent(_asked(share, cp).T, device)
+        elif counted < 0.95 * len(ignored):
+            rows = np.argsort(ignored, kind="stable")[:counted]
+            context.counted, context.targets = sent(np.stack([rows, own[2, rows]]), device)
         return context
+
+
+def _documents(sample: Sample) -> list[Document]:
+    if sample.stem is None:
+        return [Document(length) for length in sample.lengths]
+    stem = [Document(sample.stem.length, is_stem=True)] if sample.stem.included else []
+    return stem + [Document(length, sample.stem.length) for length in sample.lengths[len(stem) :]]
+
+
+def _asked(share: Share, cp: Group) -> np.ndarray:
+    """Those of this cp rank's rows, padded with ones that count nowhere."""
+    rows, starts = share.rows // cp.size, np.cumsum([0, *(len(sample.tokens) for sample in share.samples)])
+    each = zip(share.samples, starts - rows * cp.index, strict=False)
+    asked = np.concatenate([sample.asked + np.array([start, 0, 0]) for sample, start in each])
+    asked = asked[(asked[:, 0] >= 0) & (asked[:, 0] < rows)]
+    return np.concatenate([asked, np.tile([0, IGNORED, 0], (ROW_MULTIPLE - len(asked) % ROW_MULTIPLE, 1))])
 
 
 def in_images(share: Share) -> np.ndarray:

@@ -1,6 +1,7 @@
 """The image encoder with its projector, as a tower that feeds the language model."""
 
 import os
+import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from archspan.data.sample import Sample
+from archspan.data.sample import Image, Sample
 from archspan.engine.tower import Share, Tower
 from archspan.errors import InputError
 from archspan.models.vision import Vision
@@ -37,8 +38,8 @@ class VisionTower(Tower):
     def spans(self, sample: Sample) -> Sequence[range]:
         return [span for image in sample.images for span in image.spans]
 
-    def started(self, sample: Sample) -> Sample:
-        images = (replace(image, pixels=self._decoders.submit(image.pixels).result) for image in sample.images)
+    def started(self, sample: Sample, device: torch.device) -> Sample:
+        images = (replace(own, pixels=self._decoders.submit(_pinned, own, device).result) for own in sample.images)
         return replace(sample, images=tuple(images))
 
     def context(self, share: Share, cp: Group, device: torch.device) -> TileContext:
@@ -46,13 +47,23 @@ class VisionTower(Tower):
         tiles, side = sum(len(image.spans) for image in images), self.vision.own.image_size
 
         def pixels() -> Tensor:
-            decoded = [image.pixels() for image in images]
+            start, decoded = time.perf_counter(), [image.pixels() for image in images]
             for own in (own for own in decoded if own.shape[1:] != (3, side, side)):
                 raise InputError(
                     f"The model's image processor makes tiles of {own.shape[1:]}, but model.config.vision_config."
                     f"image_size is {side}. Use the processor that belongs to the encoder."
                 )
-            return sent(np.concatenate([np.empty((0, 3, side, side), np.float32), *decoded]), device)
+            tensor = torch.cat([torch.empty(0, 3, side, side, device=device), *(sent(own, device) for own in decoded)])
+            self.waited += time.perf_counter() - start
+            return tensor
 
         rows = self.padded(tiles * tiling.rows)
         return TileContext(pixels, tiles, tiling, rows, share.rows, device)
+
+
+def _pinned(image: Image, device: torch.device) -> np.ndarray:
+    """So that the main thread has only to queue the copy."""
+    if device.type != "cuda":
+        return image.pixels()
+    with torch.cuda.device(device):
+        return torch.from_numpy(image.pixels()).contiguous().pin_memory().numpy()

@@ -1,57 +1,24 @@
-"""`archspan export`: any model or run to a Hugging Face folder.
+"""`archspan export`: any model or run to a Hugging Face folder. No model is built."""
 
-No model is built. Each rank reads the tensors of one output file at a time, from whatever boxes hold them.
-"""
-
-import json
-import logging
-import math
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from rich.console import Console
-from torch import Tensor
 
-from archspan.checkpoint.manifest import Origin
 from archspan.checkpoint.model import StoredModel, find_checkpoint, open_finished_model, settings_of
-from archspan.checkpoint.saver import write_tensors
-from archspan.checkpoint.tensors import Tensors, whole_tensors
+from archspan.checkpoint.quantized import Packed, packing_of
+from archspan.checkpoint.tensors import Tensors
 from archspan.config.schema import Settings
 from archspan.engine.engine import DTYPES
-from archspan.engine.memory import peak_bytes
-from archspan.errors import InputError, RunError
+from archspan.errors import InputError
 from archspan.jobs.launch import launch
-from archspan.jobs.run_folder import writing_to
-from archspan.jobs.sidecars import as_json, config_files, tokenizer_files
-from archspan.models.config import with_dtype
-from archspan.parallel.boxes import Box
+from archspan.jobs.model_folder import Plan, claimed, plan_of, write_folder
+from archspan.jobs.sidecars import as_json, tokenizer_files
 from archspan.parallel.group import Group
 from archspan.parallel.world import World
-
-log = logging.getLogger(__name__)
-
-RECORD, STAGING = "export.json", ".partial-export"
-
-
-@dataclass(frozen=True)
-class _Plan:
-    source: Tensors
-    dtypes: dict[str, torch.dtype]  # of each tensor to write
-    shards: dict[str, list[str]]  # each file's tensors
-    prefix: str  # of their names in the files
-    files: dict[str, bytes]
-
-    @property
-    def names(self) -> list[str]:
-        return [*self.shards, *self.files]
-
-    def tensor(self, name: str) -> Tensor:
-        shape = self.source.shapes[name]
-        return self.source.read(Box.all_of(name, shape)).to(self.dtypes[name]).view(shape)
 
 
 def export(settings: Settings) -> Path:
@@ -61,141 +28,53 @@ def export(settings: Settings) -> Path:
 @contextmanager
 def _prepared(settings: Settings, ranks: int, per_node: int) -> Iterator[None]:
     out, model = settings.out_folder, open_finished_model(settings.model, settings.seed)
-    for folder in _sources(model.origin):
-        if folder.is_relative_to(out):
-            raise InputError(f"out: {out} holds the model that is being exported. Choose another folder.")
-    earlier = _earlier_files(out)
-    if not earlier:
-        _refuse_foreign(out, [path.name for path in out.glob("*") if path.name != STAGING])
-    # What was added beside an earlier export stays, so it must be neither overwritten nor loaded in this one's place.
-    names = [*_plan(model, settings, ranks, None).names, "model.safetensors"]
-    _refuse_foreign(out, [name for name in names if name not in earlier and (out / name).exists()])
-    shutil.rmtree(out / STAGING, ignore_errors=True)
-    with writing_to(out):
-        (out / STAGING).mkdir()
-    try:
+    with claimed(out, model.origin, _plan(model, settings, ranks, None)):
         yield
-    finally:
-        shutil.rmtree(out / STAGING, ignore_errors=True)
-
-
-def _sources(origin: Origin) -> Iterator[Path]:
-    """The folders that the weights are read from. A run that saves only what learns reads its base too."""
-    if origin.vision is not None:
-        yield from _sources(origin.vision)
-    if origin.path is not None and Path(origin.path).is_absolute():
-        yield Path(origin.path).resolve()
-        if (checkpoint := find_checkpoint(origin.path, "model.path")) and settings_of(checkpoint).saves_in_part:
-            yield from _sources(checkpoint.run.origin)
-
-
-def _refuse_foreign(out: Path, names: list[str]) -> None:
-    if names:
-        raise InputError(f"out: {out} has other files, such as {min(names)}. Choose a new or empty folder.")
 
 
 def _export_on_rank(settings: Settings, world: World, console: Console, prepared: None) -> str:
     out, model = settings.out_folder, open_finished_model(settings.model, settings.seed)
-    plan = _plan(model, settings, world.size, world.hosts)
-    for file, names in list(plan.shards.items())[world.rank :: world.size]:
-        world.doing, path = ("writing", file), out / STAGING / file
-        write_tensors({plan.prefix + name: plan.tensor(name) for name in names}, path)
-        written = whole_tensors([path])
-        for name in names:
-            again = written.read(Box.all_of(plan.prefix + name, plan.source.shapes[name]))
-            if not again.flatten().view(torch.uint8).equal(plan.tensor(name).flatten().view(torch.uint8)):
-                raise RunError(f"{name} reads back from {path} with other values. Check the disk, and export again.")
-            if not again.isfinite().all():
-                raise RunError(
-                    f"{name} is not finite in {again.dtype}. Export an earlier checkpoint, or set export.dtype."
-                )
-
-    peaks = world.hosts.share(peak_bytes(torch.device("cpu")) / 2**30)
-    if world.rank == 0:
-        verified = f"{len(plan.dtypes)} tensors were read back, are finite, and equal their source's bit for bit"
-        record = {"written_by": "archspan", "source": model.origin.path, "verified": verified, "peak_memory_gib": peaks}
-        _publish(out, plan, record | {"files": plan.names})
-        log.info("Wrote %s from %s. Its %s.", out, model.origin.path or "random weights", verified)
+    write_folder(out, model, _plan(model, settings, world.size, world.hosts), world)
     return str(out)
 
 
-def _plan(model: StoredModel, settings: Settings, ranks: int, hosts: Group | None) -> _Plan:
-    asked = settings.export.dtype and DTYPES[settings.export.dtype]
+def _plan(model: StoredModel, settings: Settings, ranks: int, hosts: Group | None) -> Plan:
+    if settings.export.adapter:
+        return _adapter_plan(model, settings, hosts)
+    if model.decoder.quantization is None:
+        if settings.quantize:
+            raise InputError("[quantize] is set, but model.path is not quantized. `archspan quantize` does that.")
+        return plan_of(model, model.weights(hosts), None, settings, ranks)
+
+    written, weights = model.quantized(settings.quantize) if settings.quantize else model, model.weights(hosts)
+    packing = packing_of(written.decoder)
+    if packing.flavor != model.decoder.quantization.flavor:  # which may have finer scales
+        return plan_of(
+            written, weights, Packed(weights, written.decoder, replace(packing, dtype=torch.float32)), settings, ranks
+        )
+    return plan_of(model, weights, model.packed() or Packed(weights, model.decoder, packing), settings, ranks)
+
+
+def _adapter_plan(model: StoredModel, settings: Settings, hosts: Group | None) -> Plan:
     files = tokenizer_files(model, settings.data.chat_template)
     checkpoint = find_checkpoint(model.origin.path, "model.path") if model.origin.path else None
-    if settings.export.adapter:
-        if checkpoint is None or (lora := settings_of(checkpoint).lora) is None:
-            raise InputError("export.adapter = true, but model.path is not a LoRA run. Unset it to export the model.")
-        if hosts is not None:
-            checkpoint.verify(hosts, moments=False)
-        source: Tensors = checkpoint.tensors("weights")
-        for name in model.decoder.beyond_peft(list(source.shapes)):
-            raise InputError(
-                f"export.adapter = true, but PEFT has no place for {name}. Unset it to export the merged model."
-            )
-        files["adapter_config.json"] = as_json({
-            "peft_type": "LORA",
-            "task_type": "CAUSAL_LM",
-            "base_model_name_or_path": checkpoint.run.origin.path,
-            "revision": checkpoint.run.origin.revision,
-            "r": lora.rank,
-            "lora_alpha": lora.rank * lora.scale,
-            "target_modules": sorted({name.split(".")[-3] for name in source.shapes}),
-        })  # fmt: skip
-        dtypes = dict.fromkeys(source.shapes, asked or torch.float32)
-        return _Plan(source, dtypes, {"adapter_model.safetensors": list(dtypes)}, "base_model.model.", files)
-
-    source, names = model.weights(hosts), list(model.random.shapes)
-    if (
-        asked is None and model.origin.path and not checkpoint and not model.origin.vision
-    ):  # an untrained model stays exactly as it is
-        dtypes = {name: source.read(Box.all_of(name, source.shapes[name]).with_rows(0, 1)).dtype for name in names}
-    else:
-        dtypes = dict.fromkeys(names, asked or model.decoder.config.dtype or torch.float32)
-        dtypes |= dict.fromkeys(model.random.in_fp32, torch.float32)
-    sizes = {name: math.prod(source.shapes[name]) * dtypes[name].itemsize for name in names}
-    shards = _shards(sizes, min(settings.export.shard_gib * 2**30, sum(sizes.values()) / ranks))
-    if len(shards) > 1:
-        places = {name: file for file, own in shards.items() for name in own}
-        files["model.safetensors.index.json"] = as_json(
-            {"metadata": {"total_size": sum(sizes.values())}, "weight_map": places}
+    if checkpoint is None or (lora := settings_of(checkpoint).lora) is None:
+        raise InputError("export.adapter = true, but model.path is not a LoRA run. Unset it to export the model.")
+    if hosts is not None:
+        checkpoint.verify(hosts, moments=False)
+    source: Tensors = checkpoint.tensors("weights")
+    for name in model.decoder.beyond_peft(list(source.shapes)):
+        raise InputError(
+            f"export.adapter = true, but PEFT has no place for {name}. Unset it to export the merged model."
         )
-
-    fields = with_dtype(model.fields, str(dtypes[names[0]]).removeprefix("torch."))
-    fields["architectures"] = fields.get("architectures") or [model.decoder.architecture]
-    return _Plan(source, dtypes, shards, "", files | config_files(model) | {"config.json": as_json(fields)})
-
-
-def _shards(sizes: dict[str, int], limit: float) -> dict[str, list[str]]:
-    groups: list[list[str]] = []
-    room = 0.0
-    for name, size in sizes.items():
-        if size > room:
-            groups.append([])
-            room = limit
-        groups[-1].append(name)
-        room -= size
-    if len(groups) == 1:
-        return {"model.safetensors": groups[0]}
-    return {f"model-{index:05}-of-{len(groups):05}.safetensors": own for index, own in enumerate(groups, 1)}
-
-
-def _publish(out: Path, plan: _Plan, record: dict) -> None:
-    """An earlier export's files go, and nothing else. The config comes last, so that half an export never loads."""
-    for name, content in (plan.files | {RECORD: as_json(record)}).items():
-        (out / STAGING / name).parent.mkdir(exist_ok=True)
-        (out / STAGING / name).write_bytes(content)
-    for name in reversed(_earlier_files(out)):
-        (out / name).unlink(missing_ok=True)
-    for name in (RECORD, *record["files"]):
-        (out / name).parent.mkdir(exist_ok=True)
-        (out / STAGING / name).replace(out / name)
-
-
-def _earlier_files(out: Path) -> list[str]:
-    try:
-        record = json.loads((out / RECORD).read_bytes())
-        names = record["files"] if record["written_by"] == "archspan" else []
-    except (OSError, ValueError, KeyError, TypeError):  # there is none, or it is someone else's
-        return []
-    return [name for name in names if (out / name).parent.resolve().is_relative_to(out)]
+    files["adapter_config.json"] = as_json({
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": checkpoint.run.origin.path,
+        "revision": checkpoint.run.origin.revision,
+        "r": lora.rank,
+        "lora_alpha": lora.rank * lora.scale,
+        "target_modules": sorted({name.split(".")[-3] for name in source.shapes}),
+    })  # fmt: skip
+    dtypes = dict.fromkeys(source.shapes, DTYPES[settings.export.dtype or "fp32"])
+    return Plan(source, dtypes, {"adapter_model.safetensors": list(dtypes)}, "base_model.model.", files)

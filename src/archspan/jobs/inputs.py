@@ -10,6 +10,7 @@ from transformers import PreTrainedTokenizerBase
 from archspan.checkpoint.manifest import Checkpoint, Damaged, DataState, Progress
 from archspan.checkpoint.model import StoredModel, continued_model, find_checkpoint, open_model
 from archspan.checkpoint.store import STORES, FolderStore
+from archspan.checkpoint.tensors import Tensors
 from archspan.config.course import Course, with_defaults
 from archspan.config.load import updated
 from archspan.config.nearest import check_layout
@@ -21,7 +22,8 @@ from archspan.data.tokenizer import load_tokenizer
 from archspan.engine.objectives import OBJECTIVES
 from archspan.errors import InputError
 from archspan.hub import model_folder
-from archspan.jobs.resume import check_fork, check_same_course, check_same_run
+from archspan.jobs.resume import check_fork, check_same_course, check_same_run, check_same_teacher
+from archspan.jobs.teacher import open_teacher
 from archspan.nn.block import Parts
 from archspan.parallel.group import Group
 
@@ -50,6 +52,8 @@ class Inputs:
     resumed: Checkpoint | None  # the newest in `out`
     forked: Checkpoint | None  # where `out` has none
     placement: Placement
+    teacher: StoredModel | None
+    unquantized: StoredModel | None  # what `model` is to be calibrated from, before the first step
 
     @property
     def checkpoint(self) -> Checkpoint | None:
@@ -60,10 +64,11 @@ class Inputs:
     def progress(self) -> Progress:
         return self.checkpoint.run.progress if self.checkpoint else Progress()
 
-    @property
-    def needs_base(self) -> bool:
-        """Whether the weights that the run began with must be read."""
-        return self.checkpoint is None or self.settings.saves_in_part
+    def base(self, hosts: Group | None = None) -> Tensors | None:
+        """The weights that the run began with, if they must be read."""
+        if self.checkpoint is None:
+            return (self.unquantized or self.model).weights(hosts)
+        return self.model.weights(hosts, as_base=True) if self.settings.saves_in_part else None
 
     @property
     def data_state(self) -> DataState:
@@ -80,7 +85,7 @@ def open_inputs(settings: Settings, ranks: int | None = None, per_node: int = 1)
     """With `ranks`, the layout is checked too, and before anything slow."""
     settings = with_absolute_paths(settings)
     resumed = _newest_whole(store_of(settings))[0] if settings.out else None
-    forked = None
+    forked = unquantized = None
     if resumed:
         check_same_run(resumed, settings)
         model = continued_model(resumed, settings.model, {})
@@ -91,18 +96,41 @@ def open_inputs(settings: Settings, ranks: int | None = None, per_node: int = 1)
         check_fork(forked, settings, model)
     else:
         model = open_model(settings.model, settings.seed)
+        if settings.quantize:
+            unquantized, model = None if model.decoder.quantization else model, model.quantized(settings.quantize)
 
-    placement = Placement(model.decoder.sizes, settings.layout, ranks or 1, per_node, settings.train.precision == "fp8")
-    if ranks:
-        check_layout(placement)
     OBJECTIVES.find(settings.train.objective, "train.objective")
+    teacher = _teacher_of(settings, model)
+    if resumed:
+        check_same_teacher(resumed, teacher)
+    placement = placed(model, teacher, settings, ranks, per_node)
+    if settings.lora and model.decoder.quantization:
+        raise InputError("[lora] cannot adapt a quantized model, since merging would round the adapter away. Unset it.")
+    if unquantized and "language" in settings.frozen:
+        raise InputError("[quantize] is set, but model.freeze has language. Run `archspan quantize`, and train that.")
     _check_lora_targets(settings, model)
     _check_modules(settings, model)
-    tokenizer, vocabulary = LazyTokenizer(model), model.decoder.sizes.vocabulary
-    data = open_data(
-        settings.data, tokenizer=tokenizer, vocab_size=vocabulary, seed=settings.seed, imaging=imaging_of(model)
-    )
-    return Inputs(settings, model, data, tokenizer, resumed, forked, placement)
+    data = data_for(tokenizer := LazyTokenizer(model), settings)
+    return Inputs(settings, model, data, tokenizer, resumed, forked, placement, teacher, unquantized)
+
+
+def placed(
+    model: StoredModel, teacher: StoredModel | None, settings: Settings, ranks: int | None, per_node: int
+) -> Placement:
+    """With `ranks`, the layout is checked."""
+    if (fp8 := settings.train.precision == "fp8") and model.decoder.quantization:
+        raise InputError('train.precision = "fp8" would round a quantized model twice. Use train.precision=bf16.')
+    sizes = teacher.decoder.sizes if teacher else None
+    placement = Placement(model.decoder.sizes, settings.layout, ranks or 1, per_node, fp8, sizes)
+    if ranks:
+        check_layout(placement)
+    return placement
+
+
+def data_for(tokenizer: LazyTokenizer, settings: Settings, whole: bool = False) -> Data:
+    model, seed = tokenizer.model, settings.seed
+    words, imaging = model.decoder.sizes.vocabulary, imaging_of(model)
+    return open_data(settings.data, tokenizer=tokenizer, vocab_size=words, seed=seed, imaging=imaging, whole=whole)
 
 
 def verified(inputs: Inputs, hosts: Group) -> Inputs:
@@ -172,14 +200,15 @@ def with_absolute_paths(settings: Settings) -> Settings:
     given = {
         "model.path": settings.model.path,
         "model.vision": settings.model.vision,
+        "teacher.path": settings.teacher.path,
         "train.fork": settings.train.fork,
         "out": settings.out,
     }
     if settings.model.tokenizer != "bytes":
         given["model.tokenizer"] = settings.model.tokenizer
     paths = {key: Path(name).expanduser() for key, name in given.items() if name}
-    # What the model's keys name may be a hub id instead.
-    changes = {key: str(path.resolve()) for key, path in paths.items() if path.exists() or not key.startswith("model.")}
+    # What the other keys name may be a hub id instead.
+    changes = {key: str(path.resolve()) for key, path in paths.items() if path.exists() or key in ("out", "train.fork")}
     return updated(settings, changes).model_copy(update={"data": absolute_paths(settings.data)})
 
 
@@ -198,6 +227,17 @@ def _newest_whole(store: FolderStore, hosts: Group | None = None) -> tuple[Check
         newest = damage[max(damage)]
         raise InputError(f"out has no whole checkpoint to resume: {newest} Restore it, or choose another `out`.")
     return None, damage
+
+
+def _teacher_of(settings: Settings, model: StoredModel) -> StoredModel | None:
+    objective, teacher = settings.train.objective, settings.teacher
+    if teacher.path is None:
+        if objective == "distill":
+            raise InputError('train.objective = "distill" needs a model in teacher.path.')
+        return None
+    if objective == "next_token":
+        raise InputError('teacher.path is set, but train.objective = "next_token". Set it to "distill".')
+    return open_teacher(teacher.path, teacher.revision, "teacher.path", model)
 
 
 def _check_modules(settings: Settings, model: StoredModel) -> None:

@@ -33,6 +33,7 @@ class Loop:
         self.saver = Saver(store_of(self.settings), self.settings.checkpoint, engine.state(), files, world)
         self.saved_at = time.monotonic()
         self.skipped = 0  # steps in a row
+        self.waited = 0.0  # for data, by the last step
 
     def run(self, record: Callable[[Line], None], asked_to_stop: Callable[[], bool]) -> None:
         """Returns once the last checkpoint is complete."""
@@ -70,6 +71,7 @@ class Loop:
             line = self.metrics(batch, totals, clock - start)
             if validation and (progress.step % train.validate_every == 0 or progress.step == self.last_step):
                 line["val_loss"], clock = _number(self.mean_loss(validation)), time.perf_counter()
+                self.waited = self.engine.loader.waited
             record(line)
 
             signalled, time_is_up = totals.flags
@@ -109,6 +111,7 @@ class Loop:
             progress=self.progress.model_copy(),
             data=self.inputs.data_state.model_copy(update={"positions": self.stream.positions(self.progress.samples)}),
             origin=self.inputs.model.origin,
+            teacher=self.inputs.teacher.origin if self.inputs.teacher else None,
             tokenizer=self.tokenizer_name,
             settings=as_table(self.settings),
         )
@@ -129,6 +132,7 @@ class Loop:
 
     def metrics(self, batch: Batch, totals: Totals, seconds: float) -> Line:
         progress, speed = self.progress, batch.tokens / seconds
+        before, self.waited = self.waited, self.engine.loader.waited
         return {
             "step": progress.step,
             "loss": _number(totals.loss),
@@ -137,6 +141,7 @@ class Loop:
             "samples": progress.samples,
             "tokens": progress.tokens,
             "step_time": seconds,
+            "data_wait": self.waited - before,
             "tokens_per_s": speed,
             "tflops_per_gpu": self.engine.stages.flops(batch) / seconds / self.world.size / 1e12,
             "peak_memory_gib": totals.peak_bytes / 2**30,

@@ -21,6 +21,7 @@ from archspan.jobs.run_folder import Line
 
 LIVE_SECONDS = 0.5  # between redrawings on a terminal
 QUIET_SECONDS = 30  # where the output is a file: the longest gap between two lines, steps permitting
+COUNTING_SECONDS = 15
 
 
 class _ToConsole(logging.Handler):
@@ -46,6 +47,19 @@ def messages(shown: bool) -> Iterator[Console]:
     finally:
         logger.removeHandler(handler)
         logger.setLevel(level)
+
+
+def counting(what: str) -> Callable[[int, int], None]:
+    """A function that hears how many are done, out of how many, and now and then says so."""
+    start = shown = time.monotonic()
+
+    def report(done: int, total: int) -> None:
+        nonlocal shown
+        if (now := time.monotonic()) > shown + COUNTING_SECONDS and done < total:
+            left, shown = timedelta(seconds=round((now - start) * (total - done) / done)), now
+            logging.getLogger(__name__).info("%s of %s %s, %s left", f"{done:,}", f"{total:,}", what, left)
+
+    return report
 
 
 def check_trackers(settings: LogSettings) -> None:

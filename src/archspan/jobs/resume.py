@@ -10,8 +10,9 @@ from archspan.config.course import Course, setting
 from archspan.config.schema import LENGTH_KEYS, Settings
 from archspan.errors import InputError
 from archspan.models.config import read_fields
+from archspan.quant.description import FIELD
 
-OF_THE_TENSORS = ("optimizer.name", "lora.rank", "lora.scale", "lora.targets", "frozen")
+OF_THE_TENSORS = ("optimizer.name", "lora.rank", "lora.scale", "lora.targets", "frozen", "quantize")
 OF_THE_RUN = (*OF_THE_TENSORS, "seed", "data.seq_len", "train.objective")
 OF_THE_SCHEDULE = (
     *(f"train.{key}" for key in LENGTH_KEYS),
@@ -32,9 +33,16 @@ def check_same_run(checkpoint: Checkpoint, settings: Settings) -> None:
         model = open_model(settings.model, settings.seed)
         _check_origin(checkpoint, model, before, settings)
         fields = read_fields(checkpoint.folder / "config.json")
-        for name in sorted((fields.keys() | model.fields.keys()) - {"transformers_version", "_name_or_path"}):
+        unstated = {"transformers_version", "_name_or_path", *([FIELD] if settings.quantize else [])}
+        for name in sorted((fields.keys() | model.fields.keys()) - unstated):
             if (old := fields.get(name)) != (new := model.fields.get(name)):
                 _refuse_because(checkpoint, f"model.config.{name} is {new!r}, but was {old!r}")
+
+
+def check_same_teacher(checkpoint: Checkpoint, teacher: StoredModel | None) -> None:
+    if (teacher and teacher.origin.fingerprint) != (checkpoint.run.teacher and checkpoint.run.teacher.fingerprint):
+        before = checkpoint.run.teacher and checkpoint.run.teacher.path
+        _refuse_because(checkpoint, f"the weights in teacher.path are not those that the run began with, in {before}")
 
 
 def check_same_course(checkpoint: Checkpoint, course: Course, data_fingerprint: str) -> None:
@@ -109,6 +117,8 @@ def _changed(before: Settings, after: Settings, keys: tuple[str, ...]) -> list[s
 def _change(key: str, before: Settings, after: Settings) -> str:
     if key == "frozen":
         return f"model.freeze is {sorted(after.frozen)}, but was {sorted(before.frozen)}"
+    if key == "quantize":
+        return "[quantize] is not as it was"
     if key == "lora.scale":
         return f"lora.alpha / lora.rank is {setting(after, key)}, but was {setting(before, key)}"
     old, new = ("unset" if (value := setting(side, key)) is None else repr(value) for side in (before, after))

@@ -9,6 +9,7 @@ from archspan.checkpoint.model import StoredModel
 from archspan.data.tokenizer import load_chat_template, load_tokenizer
 from archspan.hub import model_folder
 from archspan.jobs.inputs import Inputs
+from archspan.quant.description import MODELOPT_FILE
 
 TOKENIZER_FILES = (
     "tokenizer*.json",
@@ -37,6 +38,8 @@ def config_files(model: StoredModel) -> dict[str, bytes]:
         files["processor_config.json"] = as_json(
             json.loads(files["processor_config.json"]) | model.decoder.vision.processor_fields()
         )
+    if (quantization := model.decoder.quantization) and quantization.flavor == "modelopt":
+        files[MODELOPT_FILE] = as_json(quantization.as_modelopt_file())
     return files | {"config.json": as_json(model.fields)}
 
 

@@ -12,8 +12,9 @@ import torch
 from rich.console import Console
 
 from archspan.checkpoint.model import find_checkpoint
+from archspan.checkpoint.quantized import Unpacked
 from archspan.checkpoint.store import PINNED
-from archspan.checkpoint.tensors import Tensors
+from archspan.checkpoint.tensors import Overlaid, Tensors
 from archspan.config.course import Course
 from archspan.config.load import updated
 from archspan.config.schema import LENGTH_KEYS, Settings
@@ -24,8 +25,10 @@ from archspan.jobs.inputs import Inputs, open_inputs, resolved_course, store_of,
 from archspan.jobs.launch import launch
 from archspan.jobs.loop import Loop
 from archspan.jobs.progress import check_trackers, reporting
+from archspan.jobs.quantize import calibrated
 from archspan.jobs.run_folder import Line, RunFolder, State
 from archspan.jobs.signals import on_stop_signals
+from archspan.jobs.teacher import teacher_weights
 from archspan.jobs.transport import check_transport
 from archspan.jobs.watch import patiently
 from archspan.parallel.world import World
@@ -70,8 +73,10 @@ def _checked_inputs(settings: Settings, ranks: int, per_node: int) -> Inputs:
         log.warning("data.seq_len is above the model's max_position_embeddings of %d, which servers go by.", longest)
     if inputs.model.decoder.vision:
         _check_images(inputs)
-    if inputs.needs_base:
-        inputs.model.weights()  # one download, before the ranks need it
+    if inputs.unquantized and inputs.model.origin.path is None:
+        log.warning("[quantize] fixes its scales before the first step, which suits trained weights, not random ones.")
+    inputs.base()  # one download, before the ranks need it
+    teacher_weights(inputs.teacher, "teacher.path")
     return inputs
 
 
@@ -93,7 +98,7 @@ def _train_on_rank(settings: Settings, world: World, console: Console, inputs: I
     with folder.logging_to_file(world.rank, world.size):
         with patiently(world):
             inputs = verified(inputs or open_inputs(settings, world.size, world.per_node), world.hosts)
-            base = inputs.model.weights(world.hosts) if inputs.needs_base else None
+            base, teacher = inputs.base(world.hosts), teacher_weights(inputs.teacher, "teacher.path", world.hosts)
             world.hosts.share(None)
         course = _with_micro_batch(resolved_course(inputs), inputs, world)
 
@@ -103,7 +108,7 @@ def _train_on_rank(settings: Settings, world: World, console: Console, inputs: I
                 _recording(folder, inputs, course, world, console) as record,
                 _explaining_lack_of_memory(course.settings, world),
             ):
-                loop = Loop(_loaded_engine(inputs, base, course.settings, world), inputs, course, world)
+                loop = Loop(_loaded_engine(inputs, base, teacher, course.settings, world), inputs, course, world)
                 loop.run(record, asked_to_stop=lambda: bool(signals))
             return world.hosts.share(_end(folder, loop) if world.rank == 0 else {})[0]
 
@@ -135,10 +140,16 @@ def _recording(
         yield record
 
 
-def _loaded_engine(inputs: Inputs, base: Tensors | None, settings: Settings, world: World) -> Engine:
+def _loaded_engine(
+    inputs: Inputs, base: Tensors | None, teacher: Tensors | None, settings: Settings, world: World
+) -> Engine:
     check_transport(world, settings.out_folder / "logs", settings.allow_tcp)
-    engine = Engine(towers_of(inputs.model.decoder, settings, inputs.placement, world.device), settings, world)
-    engine.load(base, inputs.checkpoint)
+    decoder, teaching = inputs.model.decoder, inputs.teacher.decoder if inputs.teacher else None
+    if base is not None and inputs.unquantized:
+        packed = calibrated(decoder, base, inputs.data, settings, settings.out_folder / ".partial", world)
+        base = Unpacked(Overlaid(packed, base), decoder)
+    engine = Engine(towers_of(decoder, settings, inputs.placement, world.device, teaching), settings, world)
+    engine.load(base, inputs.checkpoint, teacher)
     log.info("%s", _description(inputs, settings, world))
     log.debug("Stages: %s", engine.stages.graph)
     return engine
@@ -187,6 +198,10 @@ def _description(inputs: Inputs, settings: Settings, world: World) -> str:
     layout += f", with the experts over {settings.layout.ep} ranks" if settings.layout.ep > 1 else ""
     if own := settings.layout.vision.ranks:
         layout += f"{layout and ', '}with the encoder on {own} more rank(s)"
+    if quantization := model.decoder.quantization:
+        layout += f"{layout and ', '}simulating {quantization.scheme.format}"
+    if inputs.teacher:
+        layout += f"{layout and ', '}taught by {inputs.teacher.origin.path}"
     return (
         f"Training {model.fields['model_type']} ({count:,} parameters) from {start}, "
         f"in {settings.train.precision} on {world.device.type}{layout and ', '}{layout}."

@@ -6,6 +6,7 @@ The fields stay as the model's authors wrote them, so that an export loads where
 import difflib
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from archspan.errors import InputError
 from archspan.models import FAMILIES, Decoder
 from archspan.models.decoder import NEUTRAL, ROPE_TYPES
 from archspan.models.vision import VISION_FAMILIES
+from archspan.quant.description import FIELD, described
 
 Fields = dict[str, Any]
 
@@ -81,6 +83,14 @@ def with_dtype(fields: Fields, dtype: str) -> Fields:
 
 
 def decoder_of(fields: Fields) -> Decoder:
+    decoder = _unquantized_decoder(_without(fields, {FIELD}))
+    if fields.get(FIELD) is not None:
+        decoder.quantization = described(fields[FIELD])
+        decoder.sizes = replace(decoder.sizes, scale_group=decoder.quantization.scheme.columns)
+    return decoder
+
+
+def _unquantized_decoder(fields: Fields) -> Decoder:
     config = _parsed(fields)
     if fields["model_type"] not in VISION_FAMILIES.parts:
         return FAMILIES.parts[fields["model_type"]](config)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, NoReturn, cast
 
 import torch
@@ -10,18 +11,23 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from archspan.config.rules import Sizes
 from archspan.errors import InputError
+from archspan.models.quantized import add_rounding, matrices_of
 from archspan.models.vision import Vision
 from archspan.nn.attention import Attention, Rotary
 from archspan.nn.block import Block, Parts
 from archspan.nn.embedding import Embedding, vocabulary_weight
 from archspan.nn.head import Head
 from archspan.nn.layer import Layer, Mixer
+from archspan.nn.linear import Linear
 from archspan.nn.mlp import GATED, MLP, Projections
 from archspan.nn.moe import MoE
 from archspan.nn.norm import RMSNorm
+from archspan.nn.rounding import CacheRounding
 from archspan.nn.router import Router, Routing
 from archspan.nn.vision import Merge
+from archspan.parallel.boxes import Box
 from archspan.parallel.weight import Weight
+from archspan.quant.description import Quantization
 from archspan.registry import Registry
 
 FAMILIES: Registry[type["Decoder"]] = Registry("model family")  # by the config's `model_type`
@@ -71,6 +77,7 @@ class Decoder:
     computes: ClassVar[tuple[str, ...]] = ()  # the fields of NEUTRAL that this family takes at any value
     embedding_name, final_norm_name, head_name = "model.embed_tokens", "model.norm", "lm_head"
     expert_width: ClassVar[str | None] = None  # the field that has it, if the family has experts
+    quantization: Quantization | None = None
 
     def __init__(self, config: PreTrainedConfig, vision: Vision | None = None) -> None:
         """With `vision`, this is the language model of that."""
@@ -164,7 +171,26 @@ class Decoder:
                 weight.requires_grad_(".lora_" in weight.boxes[0].name)
             if self.vision:
                 weight.boxes = tuple(replace(box, name=self.stored_name(box.name)) for box in weight.boxes)
+        if self.quantization:
+            add_rounding(self, blocks, self.quantization)
         return blocks
+
+    def served(self, matrix: Box) -> dict[str, Box]:
+        """The modules that a whole matrix is stored as once it is quantized, in the order of their rows."""
+        return {matrix.name.removesuffix(".weight"): matrix}
+
+    @cached_property
+    def quantized_matrices(self) -> dict[str, Box]:
+        linears = (part for part in self._parts if isinstance(part, Linear) and part.rounding is not None)
+        return {module: box for linear in linears for module, box in matrices_of(self, linear).items()}
+
+    @property
+    def rounded_caches(self) -> list[str]:
+        return [part.name for part in self._parts if isinstance(part, CacheRounding)]
+
+    @cached_property
+    def _parts(self) -> list[torch.nn.Module]:
+        return [part for block in self.blocks(Parts()) for part in block.modules()]
 
     def beyond_peft(self, adapted: list[str]) -> list[str]:
         """The adapter's tensors that PEFT would drop or refuse. It takes an expert's last matrix, or all three."""

@@ -7,6 +7,7 @@ from archspan.models.decoder import FAMILIES, Decoder, Multipliers
 from archspan.nn.block import Parts
 from archspan.nn.layer import Mixer
 from archspan.nn.mlp import Projections
+from archspan.parallel.boxes import Box
 
 
 @FAMILIES.register("granitemoe")
@@ -29,6 +30,15 @@ class GraniteMoe(Decoder):
 
     def beyond_peft(self, adapted: list[str]) -> list[str]:
         return super().beyond_peft(adapted) or [name for name in adapted if "put_linear." in name]
+
+    def served(self, matrix: Box) -> dict[str, Box]:
+        """vLLM takes quantized experts only one by one."""
+        if len(matrix.whole) < 3:
+            return super().served(matrix)
+        layer, stack, _ = matrix.name.rsplit(".", 2)
+        expert = f"{layer}.experts.{matrix.rows.start // len(matrix.rows)}"
+        names = ("gate_proj", "up_proj") if stack == "input_linear" else ("down_proj",)
+        return {f"{expert}.{name}": matrix.row_part(index, len(names)) for index, name in enumerate(names)}
 
     def attention_options(self, layer: int) -> dict[str, Any]:
         return {"qkv_bias": self.config.attention_bias, "out_bias": self.config.attention_bias}

@@ -13,6 +13,7 @@ from archspan.nn.context import Context
 from archspan.nn.layer import Mixer
 from archspan.nn.linear import Linear
 from archspan.nn.norm import gain
+from archspan.nn.rounding import CacheRounding
 from archspan.parallel.collectives import gather_rows
 from archspan.parallel.weight import Weight
 
@@ -53,6 +54,7 @@ class Attention(Mixer):
         self.fp8_input = self.fp8_gradient = parts.matmul.fp8
         self.q_gain = None if qk_norm_eps is None else gain(f"{name}.q_norm", sizes.head_dim)
         self.k_gain = None if qk_norm_eps is None else gain(f"{name}.k_norm", sizes.head_dim)
+        self.cache: CacheRounding | None = None
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         qkv, fp8 = self.first(x, context), self.fp8_input
@@ -61,6 +63,7 @@ class Attention(Mixer):
         how = self.q_gain, self.k_gain, *self.rotary.angles(context), self.sizes.heads // self.tp.size, self.eps
         (q, k, v), kept = _Rope.apply(qkv, *how, fp8), qkv.detach()
         context.recomputable([q, k], lambda: rope(kept, *how))
+        k, v = (k, v) if self.cache is None else self.cache(k, v)
         return self.last(context.attend(q, k, v, self, self.window, fp8).flatten(1), context)
 
     def flops(self, span: float) -> float:

@@ -3,11 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from torch import Tensor, nn
 
-from archspan.config.schema import LoraSettings
+from archspan.config.schema import LoraSettings, Module
 from archspan.nn.context import Context
 from archspan.nn.matmul import Matmul
 from archspan.parallel.group import Group
@@ -21,6 +21,7 @@ class Scores(NamedTuple):
 
     target: Tensor  # the target token's logit
     normalizer: Tensor  # the logsumexp over the vocabulary
+    divergence: Tensor | None = None  # KL, from a teacher's distribution
 
 
 Objective = Callable[[Scores], Tensor]  # the loss of each row [T]
@@ -38,6 +39,9 @@ class Parts:
     objective: Objective | None = None
     balance_loss: float | None = 0.0  # its weight; None stands for the model's own
     frozen: frozenset[str] = frozenset()  # modules
+
+
+FROZEN = Parts(frozen=frozenset(get_args(Module)))
 
 
 class Kept(NamedTuple):

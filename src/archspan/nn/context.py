@@ -56,8 +56,10 @@ class Context(ABC):
 class PackedContext(Context):
     """Documents back to back, each attending within itself. Under context parallelism a rank has a part of the rows."""
 
-    targets: Tensor  # [T], negative where a row counts nowhere
-    counted: Tensor | None  # the rows that have targets, and a few that have none; given where that saves work
+    counted: Tensor | None  # the rows that the head takes, unless it takes all; a few may have no target
+    targets: Tensor  # of those rows; negative where one counts nowhere
+    asked: Tensor | None = None  # likewise the sum that each joins, if the head is to give answers and no loss
+    answered: tuple[Tensor, Tensor]  # `asked`, and the head's answers
     loss_scale: float  # 1 over the targets of the whole step
     samples: Tensor  # [T] each row's sample; the filler comes after the last
     sample_weights: Tensor  # 1 over each one's length and over the tokens of the whole step; 0 for the filler
@@ -74,21 +76,32 @@ class PackedContext(Context):
             repeats = self.cp.size // math.gcd(k.shape[1], self.cp.size)
             k, v = (x.repeat_interleave(repeats, 1) for x in (k, v))
         q, k, v = (rows_to_heads(x, self.cp) for x in (q, k, v))
+        return heads_to_rows(self.attend_whole(q, k, v, layer, window, coarse), self.cp)
+
+    def attend_whole(self, q: Tensor, k: Tensor, v: Tensor, layer: object, window: int | None, coarse: bool) -> Tensor:
+        """With the rows of all the cp ranks."""
         window = window if window and window < self.longest else None
         if is_hopper(q.device) and q.dtype == torch.bfloat16 and q.shape[2] in HEAD_SIZES:
             coarse &= (window or self.longest) <= LONGEST_COARSE_SUM
-            return heads_to_rows(_Attend.apply(q, k, v, self._reach(window, k.shape[1]), coarse), self.cp)
-        return heads_to_rows(self._attend_by_library(q, k, v, window), self.cp)
+            return _Attend.apply(q, k, v, self._reach(window, k.shape[1]), coarse)
+        even = self.longest * len(self.lengths) == len(q)
+        if even and not (_fuses(q) and (window or self.longest % 128)):  # an odd length is unlikely to come again
+            batched = (x.view(-1, self.longest, *x.shape[1:]) for x in (q, k, v))
+            return _causal(*batched, window=window, backends=_SAME_SHAPES).flatten(0, 1)
+        return ragged_attention(q, k, v, (self.lengths, self.lengths), (self.starts, self.starts), window)
 
     def recur(self, xbc: Tensor, dt: Tensor, recurrence: Recurrence, layer: object) -> Tensor:
         parts = self.cp.size
         if parts == 1:
-            return recurrence.over(xbc, dt, self.positions)
+            return self.recur_whole(xbc, dt, recurrence, layer, self.positions)
         channels = recurrence.channels(parts)
         both = rows_to_heads(torch.cat([xbc[:, channels], dt.unflatten(1, (parts, -1))], 2), self.cp)[:, 0]
         xbc, dt = both.split([channels.shape[1], dt.shape[1] // parts], 1)
-        y = recurrence.part(self.cp.index, parts).over(xbc, dt, self._all_positions)
+        y = self.recur_whole(xbc, dt, recurrence.part(self.cp.index, parts), layer, self._all_positions)
         return heads_to_rows(y[:, None], self.cp).flatten(1)
+
+    def recur_whole(self, xbc: Tensor, dt: Tensor, recurrence: Recurrence, layer: object, positions: Tensor) -> Tensor:
+        return recurrence.over(xbc, dt, positions)
 
     @cached_property
     def _all_positions(self) -> Tensor:
@@ -99,18 +112,6 @@ class PackedContext(Context):
             fields = reach(self.lengths, window, kv_heads)
             self._reaches[window, kv_heads] = Reach(*(sent(field, self.tokens.device) for field in fields))
         return self._reaches[window, kv_heads]
-
-    def _attend_by_library(self, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
-        fused = q.is_cuda and q.dtype != torch.float32 and q.shape[2] % 8 == 0 and q.shape[2] <= 256
-        even = self.longest * len(self.lengths) == len(q)
-        if even and not (fused and (window or self.longest % 128)):  # an odd length is unlikely to come again
-            batched = (x.view(-1, self.longest, *x.shape[1:]) for x in (q, k, v))
-            return _causal(*batched, window=window, backends=_SAME_SHAPES).flatten(0, 1)
-        if fused:
-            sizes = self.starts, self.starts, self.longest, self.longest
-            return varlen_attn(q, k, v, *sizes, window_size=(window - 1 if window else -1, 0), **_GROUPED)  # type: ignore[return-value, arg-type]
-        documents = zip(*(x[None].split(list(self.lengths), 1) for x in (q, k, v)), strict=True)
-        return torch.cat([_causal(*document, window=window, backends=CHANGING_SHAPES)[0] for document in documents])
 
 
 class CachedContext(Context):
@@ -140,6 +141,22 @@ class CachedContext(Context):
     def recur(self, xbc: Tensor, dt: Tensor, recurrence: Recurrence, layer: object) -> Tensor:
         y, self._pasts[layer] = recurrence.after(self._pasts.get(layer), xbc, dt, self.positions)
         return y
+
+
+def ragged_attention(
+    q: Tensor, k: Tensor, v: Tensor, lengths: tuple[Sequence[int], Sequence[int]], starts: tuple[Tensor, Tensor],
+    window: int | None,
+) -> Tensor:  # fmt: skip
+    """Each pair describes the queries' documents and the keys'. A document's queries are the last of its rows."""
+    if _fuses(q):
+        sizes = *starts, *map(max, lengths)
+        return varlen_attn(q, k, v, *sizes, window_size=(window - 1 if window else -1, 0), **_GROUPED)  # type: ignore[return-value, arg-type]
+    parts = (x[None].split(list(own), 1) for x, own in ((q, lengths[0]), (k, lengths[1]), (v, lengths[1])))
+    return torch.cat([_causal(*own, window=window, backends=CHANGING_SHAPES)[0] for own in zip(*parts, strict=True)])
+
+
+def _fuses(q: Tensor) -> bool:
+    return q.is_cuda and q.dtype != torch.float32 and q.shape[2] % 8 == 0 and q.shape[2] <= 256
 
 
 def positions_in(lengths: Sequence[int]) -> np.ndarray:

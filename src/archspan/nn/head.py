@@ -4,12 +4,13 @@ Logits exist for one chunk of rows at a time. The loss's denominator is known be
 computed right away, over its logits, and nothing is kept or computed twice.
 """
 
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from archspan.kernels.loss import log_normalizer, logit_gradient
+from archspan.kernels.loss import Teaching, expected_gap, log_normalizer, logit_gradient
 from archspan.nn.block import Block, Parts, Rows, Scores, times
 from archspan.nn.context import Context, PackedContext
 from archspan.nn.embedding import own_words
@@ -21,68 +22,126 @@ from archspan.parallel.weight import Weight
 CHUNK_LOGITS = {"cuda": 1_250_000_000, "cpu": 2**25}
 
 
+class Chunk(NamedTuple):
+    hidden: Tensor
+    targets: Tensor
+    taught: Tensor | None = None  # the teacher's rows
+
+
+class _Scored(NamedTuple):
+    logits: Tensor  # of this rank's words
+    target: Tensor
+    normalizer: Tensor
+
+
 class Head(Block):
     def __init__(self, norm: RMSNorm, weight: Weight, parts: Parts, multiplier: float = 1.0) -> None:
         super().__init__()
         self.norm, self.weight, self.multiplier, self.writes = norm, weight, multiplier, {"loss": 1}
         self.tp, self.matmul, self.objective = parts.tp, parts.head_matmul, parts.objective
+        self.words = len(weight.boxes[0].rows)
+        self.teacher: Weight | None = None
+
+    def add_teacher(self, weight: Weight) -> None:
+        """A teacher's head sits here too, so that its hidden rows travel rather than its logits."""
+        self.teacher, self.reads = weight, ("hidden", "teacher")
 
     def forward(self, rows: Rows, context: PackedContext) -> Rows:  # type: ignore[override]
         """These rows' part of the step's loss. Only the first tp rank reports it, so that a sum over ranks is right."""
-        hidden, targets = gather_rows(self._normed(rows["hidden"], context), self.tp), context.targets
+        inputs = [self.normed(rows["hidden"], context), *(rows[name] for name in self.reads[1:])]
+        inputs = [gather_rows(x, self.tp) for x in inputs]
         if context.counted is not None:
-            hidden, targets = hidden.index_select(0, context.counted), targets[context.counted]
+            inputs = [x.index_select(0, context.counted) for x in inputs]
+        everything = Chunk(inputs[0], context.targets, *inputs[1:])
+        if context.asked is not None:
+            answers = torch.cat([*map(self._answers, self.chunks(everything))])
+            context.answered = context.asked, answers * (self.tp.index == 0)
+            return {}
         learns = torch.is_grad_enabled()
-        return {"loss": _Loss.apply(hidden, self.weight, self, targets, context.loss_scale, learns)}
+        return {"loss": _Loss.apply(everything.hidden, self.weight, self, everything, context.loss_scale, learns)}
 
     def logits(self, hidden: Tensor, context: Context) -> Tensor:
         """All logits of a few rows, on one rank."""
-        return (self._normed(hidden, context) @ self.weight.t())[:, : len(self.weight.boxes[0].rows)]
+        return (self.normed(hidden, context) @ self.weight.t())[:, : self.words]
 
-    def _normed(self, hidden: Tensor, context: Context) -> Tensor:
+    def normed(self, hidden: Tensor, context: Context) -> Tensor:
         return times(self.norm(hidden, None, context)[0], self.multiplier)
 
     def flops(self, span: float) -> float:
         vocabulary, width = self.weight.boxes[0].whole
-        return (6 if self.weight.requires_grad else 4) * vocabulary * width
+        teaching = 0 if self.teacher is None else 2 * self.teacher.local_shape[1]
+        return vocabulary * ((6 if self.weight.requires_grad else 4) * width + teaching)
 
-    def chunk(self, hidden: Tensor, targets: Tensor, scale: float, learns: bool) -> tuple[Tensor, Tensor | None]:
-        """The loss of some rows and, if it `learns`, their gradient. The weight's gradient is added here too."""
-        x, words = self.matmul.operand(hidden), len(self.weight.boxes[0].rows)
-        logits = self.matmul.forward(x, self.weight)
-        own, safe = own_words(self.weight, targets)
-        target = logits.gather(1, safe[:, None])[:, 0].float().masked_fill_(own < 0, 0)
-        normalizer = log_normalizer(logits, words)
-        if self.tp.size > 1:
-            every = self.tp.gathered(torch.stack([target, normalizer])[None])
-            target, normalizer = every[:, 0].sum(0), every[:, 1].logsumexp(0)
+    def chunks(self, rows: Chunk) -> Iterator[Chunk]:
+        count = -(-len(self.reads) * len(rows.hidden) * len(self.weight) // CHUNK_LOGITS[rows.hidden.device.type])
+        size = round_up(len(rows.hidden), 16 * count) // count
+        return (Chunk(*own) for own in zip(*(x.split(size) for x in rows if x is not None), strict=True))
 
-        scores = Scores(target.requires_grad_(learns), normalizer.requires_grad_(learns))
+    def loss(self, chunk: Chunk, scale: float, learns: bool) -> tuple[Tensor, Tensor | None]:
+        """Of some rows and, if it `learns`, their gradient. The weight's gradient is added here too."""
+        x = self.matmul.operand(chunk.hidden)
+        ours = self._scored(self.matmul.forward(x, self.weight), chunk.targets)
+        theirs, divergence = self._taught(ours, chunk)
+        known = [score.requires_grad_(learns) for score in (*ours[1:], divergence) if score is not None]
         with torch.enable_grad():
-            loss = torch.where(targets >= 0, self.objective(scores), 0).sum() * scale  # type: ignore[misc]
+            loss = torch.where(chunk.targets >= 0, self.objective(Scores(*known)), 0).sum() * scale  # type: ignore[misc]
         if not learns:
             return loss, None
-        by_target, by_normalizer = torch.autograd.grad(loss, scores, materialize_grads=True)
-        grad = logit_gradient(logits, words, normalizer, own, by_normalizer, by_target, self.matmul.fp8)
-        del logits
+        by_target, by_normalizer, *rest = torch.autograd.grad(loss, known, materialize_grads=True)
+        teaching = None
+        if theirs is not None:
+            by_normalizer, teaching = by_normalizer + rest[0], Teaching(theirs.logits, theirs.normalizer, -rest[0])
+        own = own_words(self.weight, chunk.targets)[0]
+        grad = logit_gradient(
+            ours.logits, self.words, ours.normalizer, own, by_normalizer, by_target, self.matmul.fp8, teaching
+        )
+        del ours, theirs, teaching
         if self.weight.requires_grad:
             self.matmul.add_weight_gradient(grad, x, self.weight)
         return loss.detach(), self.matmul.input_gradient(grad, self.weight)
+
+    def _answers(self, chunk: Chunk) -> Tensor:
+        """[T, 4] Each target counts 1, and has a log-probability, the teacher's, and its row's divergence."""
+        ours = self._scored(self.matmul.forward(self.matmul.operand(chunk.hidden), self.weight), chunk.targets)
+        theirs, divergence = self._taught(ours, chunk)
+        answers = [torch.ones_like(ours.target), *(own.target - own.normalizer for own in (ours, theirs or ours))]
+        answers.append(torch.zeros_like(ours.target) if divergence is None else divergence)
+        return torch.stack(answers, 1).masked_fill_(chunk.targets[:, None] < 0, 0)
+
+    def _scored(self, logits: Tensor, targets: Tensor) -> _Scored:
+        own, safe = own_words(self.weight, targets)
+        target = logits.gather(1, safe[:, None])[:, 0].float().masked_fill_(own < 0, 0)
+        normalizer = log_normalizer(logits, self.words)
+        if self.tp.size > 1:
+            every = self.tp.gathered(torch.stack([target, normalizer])[None])
+            target, normalizer = every[:, 0].sum(0), every[:, 1].logsumexp(0)
+        return _Scored(logits, target, normalizer)
+
+    def _taught(self, ours: _Scored, chunk: Chunk) -> tuple[_Scored, Tensor] | tuple[None, None]:
+        if self.teacher is None or chunk.taught is None:
+            return None, None
+        theirs = self._scored(chunk.taught @ self.teacher.t(), chunk.targets)
+        self.tp.sum(gap := expected_gap(ours.logits, self.words, theirs.logits, theirs.normalizer))
+        return theirs, gap + (ours.normalizer - theirs.normalizer)
+
+
+class HeadInput(Block):
+    """Ends a model whose head sits in another's."""
+
+    def __init__(self, head: Head, name: str) -> None:
+        super().__init__()
+        self.norm, self._normed, self.writes = head.norm, head.normed, {name: head.weight.local_shape[1]}
+
+    def forward(self, rows: Rows, context: Context) -> Rows:
+        return dict.fromkeys(self.writes, self._normed(rows["hidden"], context))
 
 
 class _Loss(torch.autograd.Function):
     """Its backward pass must start from a gradient of 1, since the weight's has been added already."""
 
     @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, weight: Weight, head: Head, targets: Tensor, scale: float, learns: bool
-    ) -> Tensor:
-        chunks = -(-len(hidden) * len(weight) // CHUNK_LOGITS[hidden.device.type])
-        size = round_up(len(hidden), 16 * chunks) // chunks
-        losses, ctx.grads = zip(
-            *(head.chunk(*rows, scale, learns) for rows in zip(hidden.split(size), targets.split(size), strict=True)),
-            strict=True,
-        )
+    def forward(ctx: Any, _: Tensor, weight: Weight, head: Head, rows: Chunk, scale: float, learns: bool) -> Tensor:
+        losses, ctx.grads = zip(*(head.loss(chunk, scale, learns) for chunk in head.chunks(rows)), strict=True)
         return torch.stack(losses).sum() * (head.tp.index == 0)
 
     @staticmethod

@@ -1,4 +1,4 @@
-"""The one linear layer. It knows its role in the layout, and takes its matmul and its adapter as parts."""
+"""The one linear layer. It knows its role in the layout, and takes its matmul, adapter and rounding as parts."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
@@ -12,10 +12,13 @@ from archspan.nn.adapter import Adapter
 from archspan.nn.block import Parts
 from archspan.nn.context import Context
 from archspan.nn.matmul import GroupedMatmul, Matmul
+from archspan.nn.rounding import RoundedMatmul, Rounding
 from archspan.parallel.boxes import Box
 from archspan.parallel.buffer import round_up
 from archspan.parallel.collectives import gather_rows, gathered, scatter_rows
+from archspan.parallel.group import Group
 from archspan.parallel.weight import Weight, normal
+from archspan.quant.formats import Scheme
 
 Role = Literal["column", "row", "expert"]
 Outputs = Mapping[str, int | Sequence[int]]  # each projection's width, or the widths of parts that tp splits apart
@@ -51,9 +54,15 @@ class Linear(nn.Module):
         self.adapter = None
         if parts.lora and any(parts.lora.adapts(name) for name in outputs):
             self.adapter = Adapter(self.weight, self.count, parts.lora, role)
+        self.rounding: Rounding | None = None
+
+    def quantize(self, scheme: Scheme) -> None:
+        self.rounding = Rounding(self.weight, self.count, self.tp if self.role == "row" else Group(), scheme)
+        self.matmul = RoundedMatmul(self.rounding) if self.weight.requires_grad else self.matmul
 
     def forward(self, x: Tensor, context: Context, segments: Segments | None = None) -> Tensor:
         """An `expert` layer takes rows that are sorted into `segments`."""
+        x = x if self.rounding is None else self.rounding(x, segments)
         if self.role == "column" and self.tp.size > 1:
             own = detached(x)
             x = gather_rows(x, self.tp)

@@ -36,10 +36,10 @@ class Matmul:
 
     def forward(self, x: Tensor, weight: Weight, low_rank: LowRank | None = None) -> Tensor:
         """`low_rank` is an adapter's part of the result."""
-        return with_low_rank(x @ weight.t(), low_rank)
+        return with_low_rank(x @ self.stored(weight, True)[0], low_rank)
 
     def input_gradient(self, grad: Tensor, weight: Weight, low_rank: LowRank | None = None) -> Tensor:
-        return with_low_rank(grad @ weight, low_rank)
+        return with_low_rank(grad @ self.stored(weight, False)[0], low_rank)
 
     def add_weight_gradient(self, grad: Tensor, x: Tensor, weight: Weight) -> None:
         total, written = weight.gradient()

@@ -42,6 +42,8 @@ class MLP(Mixer):
         self, x: Tensor, context: Context, segments: Segments | None = None, weights: Tensor | None = None
     ) -> Tensor:
         """Experts take rows that are sorted into `segments`, and a weight for each."""
+        if weights is not None and self.last.rounding is not None:  # a server rounds the rows before it weights them
+            return (self(x, context, segments) * weights[:, None]).to(x.dtype)
         wide, how = self.first(x, context, segments), (self.gated, self.fp8_input)
         inner, kept = (
             _Activate.apply(wide, weights, *how),

@@ -87,6 +87,9 @@ class Buffer:
 
     def fill(self, read: Callable[[Box], Tensor]) -> None:
         """Sets this rank's shard to what `read` gives for its boxes."""
+        if not self.shard.untyped_storage().nbytes():
+            self.shard.untyped_storage().resize_(self.shard.nbytes)
+            self.shard.zero_()
         stored_in_fp8 = self.shard.dtype == E4M3
         values = torch.zeros_like(self.shard, dtype=torch.bfloat16) if stored_in_fp8 else self.master
         for piece in self.pieces:
@@ -98,6 +101,10 @@ class Buffer:
         elif self.master is not self.shard:
             self.shard.copy_(self.master)
         self.changed()
+
+    def vacate(self) -> None:
+        """Frees frozen, unsharded weights until the next `fill`."""
+        self.shard.untyped_storage().resize_(0)
 
     def changed(self) -> None:
         """The shards have new values."""

@@ -20,9 +20,16 @@ class Action(NamedTuple):
     release   free its whole weights
     reduce    start to sum its gradient onto the shards
     settle    complete that; after the last micro-batch, start the sum over copies
+
+    And in calibration, where a block has memory only while its turn lasts:
+
+    load      read its weights
+    observe   compute, and drop the result
+    solve     quantize it
+    unload    free its weights
     """
 
-    kind: Literal["gather", "forward", "backward", "release", "reduce", "settle"]
+    kind: Literal["gather", "forward", "backward", "release", "reduce", "settle", "load", "observe", "solve", "unload"]
     stage: int
     block: int
     micro: int
@@ -58,6 +65,21 @@ def schedule(graph: Graph, micros: int, training: bool) -> list[Action | Transfe
             if step.stage == (edge.target if step.backward else edge.source) and (edge.learns or not step.backward):
                 actions.append(Transfer(edge, step.micro, step.backward))
     return actions + list(unsettled.values())
+
+
+def block_by_block(graph: Graph, micros: int, solved_first: bool) -> Iterator[Action | Transfer]:
+    """All micro-batches go through a block before any goes on: through the solved block, or through the original."""
+    for stage, node in enumerate(graph.nodes):
+        for block in range(node.blocks):
+            load, solve, unload = (Action(kind, stage, block, 0) for kind in ("load", "solve", "unload"))
+            yield load
+            if solved_first:
+                yield from [*(Action("observe", stage, block, micro) for micro in range(micros)), solve]
+            for micro in range(micros):
+                yield Action("forward", stage, block, micro)
+                if block == node.blocks - 1:
+                    yield from (Transfer(edge, micro, False) for edge in graph.edges if edge.source == stage)
+            yield from [unload] if solved_first else [solve, unload]
 
 
 def participants(graph: Graph, action: Action | Transfer) -> tuple[int, ...]:

@@ -1,0 +1,52 @@
+"""lm-eval's own `mmlu` tasks on transformers, with the questions from the original CSVs.
+
+python benchmarks/eval_peer.py MODEL CSV_FOLDER [--every 10] [--batch-size auto]
+"""
+
+import argparse
+import csv
+import json
+import time
+from pathlib import Path
+from unittest.mock import patch
+
+import datasets
+import lm_eval
+import pyarrow
+from lm_eval.models.huggingface import HFLM
+from lm_eval.tasks import TaskManager
+
+
+def lm_eval_scores(model, folder, subjects, chosen, **options):
+    """The four log-likelihoods of each subject's `chosen` questions, and the seconds that they took after loading."""
+
+    def table(subject, split, rows):
+        with (folder / split / f"{subject}_{split}.csv").open(newline="", encoding="utf-8") as file:
+            cells = list(csv.reader(file))[rows]
+        questions = [{"question": row[0], "choices": row[1:5], "answer": "ABCD".index(row[5])} for row in cells]
+        return datasets.Dataset(pyarrow.Table.from_pylist(questions), fingerprint=subject + split)
+
+    def load(path, name, **_):
+        return datasets.DatasetDict(dev=table(name, "dev", slice(None)), test=table(name, "test", chosen))
+
+    tasks = TaskManager(include_path=Path(lm_eval.__file__).parent / "tasks/mmlu/default", include_defaults=False)
+    names, loaded = [f"mmlu_{subject}" for subject in subjects], HFLM(str(model), **options)
+    with patch("datasets.load_dataset", load):
+        start = time.perf_counter()
+        result = lm_eval.simple_evaluate(loaded, tasks=names, num_fewshot=5, task_manager=tasks, bootstrap_iters=0)
+    scores = [[own[0] for own in row["filtered_resps"]] for name in names for row in result["samples"][name]]
+    return scores, time.perf_counter() - start
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--every", type=int, default=10)
+    parser.add_argument("--batch-size", default="auto")
+    given = parser.parse_args()
+    everything = sorted(path.name.removesuffix("_test.csv") for path in given.folder.glob("test/*.csv"))
+    scores, seconds = lm_eval_scores(
+        given.model, given.folder, everything, slice(None, None, given.every), batch_size=given.batch_size
+    )
+    print(json.dumps({"questions": len(scores), "seconds": seconds, "questions_per_s": len(scores) / seconds}))

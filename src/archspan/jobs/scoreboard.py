@@ -1,0 +1,59 @@
+"""An evaluation's result against its gates, and as a table."""
+
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from archspan.config.quantize import EvalSettings
+
+Result = dict[str, Any]
+
+GATED = {"min_score": "score", "max_perplexity": "score", "min_recovery": "recovery", "max_kl": "kl"}
+
+
+def gates(result: Result, settings: EvalSettings) -> dict[str, Result]:
+    found = {}
+    for key, figure in GATED.items():
+        if (limit := getattr(settings, key)) is not None:
+            value, error = result[figure], result.get(f"{figure}_stderr", result["stderr"])
+            passed = value >= limit if key.startswith("min") else value <= limit
+            found[key] = {"limit": limit, "value": value, "stderr": error, "passed": passed}
+    return found
+
+
+def missed(result: Result) -> str | None:
+    reasons = [
+        f"eval.{key} = {gate['limit']} is missed, with {gate['value']:.4f} ± {gate['stderr']:.4f}."
+        for key, gate in result["gates"].items()
+        if not gate["passed"]
+    ]
+    cure = 'Distillation (train.objective = "distill"), or more layers in quantize.skip, can win accuracy back.'
+    return " ".join([*reasons, cure]) if reasons else None
+
+
+def show(result: Result, console: Console) -> None:
+    mmlu = result["task"] == "mmlu"
+    table = Table("", "accuracy" if mmlu else "perplexity", "questions" if mmlu else "tokens", box=None)
+    for column in table.columns[1:]:
+        column.justify = "right"
+
+    def add(name: str, own: Result, style: str = "") -> None:
+        value = _percent(own["score"], own["stderr"]) if mmlu else f"{own['score']:.4f} ± {own['stderr']:.4f}"
+        table.add_row(Text(name), value, f"{own['count']:,}", style=style)
+
+    for name, own in result.get("subjects", {}).items():
+        add(name, own)
+    add("all", result, "bold")
+    if "reference" in result:
+        add("reference", result["reference"])
+        table.add_row("recovery", _percent(result["recovery"], result["recovery_stderr"]))
+        table.add_row("KL divergence", f"{result['kl']:.4f} ± {result['kl_stderr']:.4f}")
+    for key, gate in result["gates"].items():
+        table.add_row(f"eval.{key} = {gate['limit']}", "passed" if gate["passed"] else "missed")
+    console.print(table)
+
+
+def _percent(value: float, error: float) -> str:
+    return f"{100 * value:.2f}% ± {100 * error:.2f}"

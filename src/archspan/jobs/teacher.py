@@ -1,0 +1,57 @@
+"""Opens a second model, whose predictions are compared with the first's token by token."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from archspan.checkpoint.model import StoredModel, open_finished_model
+from archspan.checkpoint.tensors import Tensors
+from archspan.config.schema import ModelSettings
+from archspan.data.tokenizer import load_tokenizer
+from archspan.errors import InputError
+from archspan.parallel.group import Group
+
+
+def open_teacher(path: str, revision: str | None, key: str, student: StoredModel) -> StoredModel:
+    """`key` is the setting that names it."""
+    with _speaking_of(key):
+        teacher = open_finished_model(ModelSettings(path=path, revision=revision), 0)
+        theirs, ours = teacher.decoder, student.decoder
+    if theirs.sizes.vocabulary < ours.sizes.vocabulary:
+        sizes = f"{theirs.sizes.vocabulary:,} tokens, and the model has {ours.sizes.vocabulary:,}"
+        raise InputError(f"{key} has a vocabulary of {sizes}. Choose one that knows all the model's tokens.")
+    if theirs.vision or ours.vision:
+        seen = [
+            own and (own.config.image_token_id, own.own.image_size, own.tokens_per_tile)
+            for own in (theirs.vision, ours.vision)
+        ]
+        if seen[0] != seen[1]:
+            raise InputError(f"{key} does not take images as the model does. Choose one with the same processor.")
+    tokens = [_tokens(own) for own in (teacher, student)]
+    for number in sorted(tokens[0].keys() & tokens[1].keys()):
+        if tokens[0][number] != tokens[1][number]:
+            differing = f"token {number} is {tokens[0][number]!r} there, and {tokens[1][number]!r} in the model"
+            raise InputError(f"{key} has another tokenizer: {differing}. Choose one of the same family.")
+    return teacher
+
+
+def teacher_weights(teacher: StoredModel | None, key: str, hosts: Group | None = None) -> Tensors | None:
+    with _speaking_of(key):
+        return teacher.weights(hosts) if teacher else None
+
+
+def _tokens(model: StoredModel) -> dict[int, str]:
+    """By number, without the added ones, which a chat model may have renamed. Empty for a model without a tokenizer."""
+    with suppress(InputError):
+        if model.tokenizer is not None:
+            tokenizer = load_tokenizer(model.tokenizer)
+            added = tokenizer.get_added_vocab()
+            return {number: token for token, number in tokenizer.get_vocab().items() if token not in added}
+    return {}
+
+
+@contextmanager
+def _speaking_of(key: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(str(error).replace("model.path", key).replace("model.config.", f"{key}: ")) from None
