@@ -13,8 +13,10 @@ from unittest.mock import patch
 import datasets
 import lm_eval
 import pyarrow
+import torch
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
+from transformers import AutoConfig, AutoModelForCausalLM
 
 
 def lm_eval_scores(model, folder, subjects, chosen, **options):
@@ -30,7 +32,7 @@ def lm_eval_scores(model, folder, subjects, chosen, **options):
         return datasets.DatasetDict(dev=table(name, "dev", slice(None)), test=table(name, "test", chosen))
 
     tasks = TaskManager(include_path=Path(lm_eval.__file__).parent / "tasks/mmlu/default", include_defaults=False)
-    names, loaded = [f"mmlu_{subject}" for subject in subjects], HFLM(str(model), **options)
+    names, loaded = [f"mmlu_{subject}" for subject in subjects], HFLM(model, **options)
     with patch("datasets.load_dataset", load):
         start = time.perf_counter()
         result = lm_eval.simple_evaluate(loaded, tasks=names, num_fewshot=5, task_manager=tasks, bootstrap_iters=0)
@@ -42,11 +44,14 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("folder", type=Path)
+    parser.add_argument("--random", action="store_true", help="MODEL has only a config and a tokenizer")
     parser.add_argument("--every", type=int, default=10)
     parser.add_argument("--batch-size", default="auto")
     given = parser.parse_args()
     everything = sorted(path.name.removesuffix("_test.csv") for path in given.folder.glob("test/*.csv"))
-    scores, seconds = lm_eval_scores(
-        given.model, given.folder, everything, slice(None, None, given.every), batch_size=given.batch_size
-    )
+    model, options = given.model, {"tokenizer": given.model, "batch_size": given.batch_size}
+    if given.random:
+        with torch.device("cuda"):
+            model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model), dtype=torch.bfloat16).eval()
+    scores, seconds = lm_eval_scores(model, given.folder, everything, slice(None, None, given.every), **options)
     print(json.dumps({"questions": len(scores), "seconds": seconds, "questions_per_s": len(scores) / seconds}))

@@ -124,7 +124,7 @@ def rounding_calls(normal):
         yield f"rounded {grid}", rounding.rounded, (x, scales, grid, by_block)
     for grid, count in ((rounding.FP4, 16), (rounding.INT4, 5)):
         columns, steps, factor = (
-            normal(2, *own, dtype=torch.float32) for own in ((count, 150), (3, 150), (count, count))
+            normal(2, *own, dtype=torch.float32) for own in ((count, 150), (count, 150), (count, count))
         )
         factor = factor.triu(1) / 8 + torch.eye(count, device=factor.device)
         yield f"sweep {grid}", rounding.sweep, (columns, steps.abs() / 4 + 0.25, factor, grid)

@@ -24,6 +24,7 @@ def by_peer(peer, scheme, model, folder):
 def by_us(scheme, model, folder, **more):
     with IndexedWriter(folder / "tokens", np.dtype(np.uint16), "") as writer:
         writer.write(TOKENS.tolist())
+        writer.end_document()
         writer.finish()
     return archspan.quantize(None, quantizing(model, folder / "tokens", folder / "ours", scheme, **more))
 

@@ -88,10 +88,10 @@ def test_gptq_halves_the_outputs_error_and_solves_each_matrix_of_a_stack_alone(s
     def error(solved):
         return (inputs @ (solved.values() - weights).mT).square().sum()
 
-    solved = gptq(weights, hessians, scheme, torch.float32)
+    solved = gptq(weights, hessians, 0 * hessians, scheme, torch.float32)
     assert error(solved) < 0.5 * error(nearest(weights, scheme, torch.float32))
     assert snapped(solved.codes.contiguous(), scheme.grid).equal(solved.codes)
-    alone = gptq(weights[1:], hessians[1:], scheme, torch.float32)
+    alone = gptq(weights[1:], hessians[1:], 0 * hessians[1:], scheme, torch.float32)
     assert (alone.codes[0] == solved.codes[1]).float().mean() > 0.95
 
 
@@ -101,7 +101,7 @@ def test_without_any_input_gptq_is_no_worse_than_rounding(scheme):
     errors = [
         (own.values() - weights).square().sum()
         for own in (
-            gptq(weights, torch.zeros(1, 256, 256), scheme, torch.float32),
+            gptq(weights, *torch.zeros(2, 1, 256, 256), scheme, torch.float32),
             nearest(weights, scheme, torch.float32),
         )
     ]

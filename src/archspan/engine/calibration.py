@@ -26,7 +26,9 @@ from archspan.engine.vision import VisionTower
 from archspan.errors import RunError
 from archspan.kernels.rounding import FP8
 from archspan.models import Decoder
-from archspan.nn.block import FROZEN, Block
+from archspan.nn.block import FROZEN, Block, Rows
+from archspan.nn.context import Context
+from archspan.nn.layer import Layer
 from archspan.nn.linear import Linear
 from archspan.parallel.buffer import Buffer
 from archspan.parallel.group import Group
@@ -77,6 +79,7 @@ class Calibration:
     ) -> Iterator[Action | Transfer]:
         """Does those that are calibration's own, and passes the others on."""
         watching, count, total = ExitStack(), 0, sum(node.blocks for node in self._stages.graph.nodes)
+        originals: dict[Context, Rows] = {}
         for action in actions:
             if isinstance(action, Transfer) or action.kind == "forward":
                 yield action
@@ -85,9 +88,10 @@ class Calibration:
             block, buffers = stage.blocks[action.block], stage.uses[action.block]
             if action.kind == "load":
                 load_weights(buffers, [self._weights, Random(block.weights(), 0)], self._world)
-                seen = Observers(block, self._packing.scheme, self._gptq, self._world.device)
+                paired = self._gptq and isinstance(block, Layer) and isinstance(stage.tower, LanguageModel)
+                seen = Observers(block, self._packing.scheme, originals if paired else None, self._world.device)
                 watching.enter_context(seen.watching())
-            elif action.kind == "observe" and seen.largest:
+            elif action.kind == "observe" and paired:
                 yield action
             elif action.kind == "solve":
                 watching.close()
@@ -105,13 +109,11 @@ class Calibration:
         if not torch.cat([*largest.values()]).isfinite().all():
             raise RunError(f"The inputs of layer {block - 1} are not finite. Check the model, or use an earlier one.")
         peers = {weight: buffer.holders.copies for buffer in buffers for weight in buffer.weights}
-        for linear, hessians in [*seen.hessians.items(), *seen.cross.items()]:
-            peers[linear.weight].sum(hessians)
+        for linear, moments in seen.moments.items():
+            peers[linear.weight].sum(moments)
         for linear in seen.linears:
             inputs = packing.scheme.overall_scale(largest[linear])
-            for module, matrix in self._solved(
-                linear, seen.hessians.pop(linear, None), seen.cross.pop(linear, None), peers[linear.weight]
-            ):
+            for module, matrix in self._solved(linear, seen.moments.pop(linear, None), peers[linear.weight]):
                 tensors |= {f"{module}.{last}": own for last, own in packing.packed(matrix, inputs).items()}
         for cache in seen.caches if world.rank == 0 else ():
             for kind, scale in zip("kv", scale_onto(largest[cache], FP8.high).cpu(), strict=True):
@@ -124,7 +126,7 @@ class Calibration:
             written = Unpacked(Overlaid(whole_tensors(files), self._weights), self._decoder)
             load_weights(buffers, [written], world)
 
-    def _solved(self, linear: Linear, hessians: Tensor | None, cross, peers: Group) -> Iterator[tuple[str, Quantized]]:
+    def _solved(self, linear: Linear, moments: Tensor | None, peers: Group) -> Iterator[tuple[str, Quantized]]:
         """This rank's share of its matrices, which are read anew, in the precision that they are stored in."""
         scheme, device, boxes = self._packing.scheme, self._world.device, linear.weight.boxes
         each, width = len(boxes) // linear.count, linear.weight.local_shape[1]
@@ -137,13 +139,11 @@ class Calibration:
             weights = torch.stack([torch.cat([self._weights.read(box, device) for box in parts]) for parts in fused])
             if not weights.isfinite().all():
                 raise RunError(f"{boxes[chosen[0] * each].name}, or a matrix beside it, is not finite.")
-            if hessians is None:
+            if moments is None:
                 solved = nearest(weights, scheme, self._packing.dtype)
             else:
-                index = slice(chosen.start, chosen.stop, chosen.step)
-                solved = gptq(
-                    weights, hessians[index], scheme, self._packing.dtype, None if cross is None else cross[index]
-                )
+                hessians, drifts = moments[:, chosen.start : chosen.stop : chosen.step]
+                solved = gptq(weights, hessians, drifts, scheme, self._packing.dtype)
             for place, parts in enumerate(fused):
                 modules = {name: box for matrix in parts for name, box in self._decoder.served(matrix).items()}
                 pieces = (field[place].split([len(box.rows) for box in modules.values()]) for field in solved)

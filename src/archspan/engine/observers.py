@@ -1,4 +1,8 @@
-"""What calibration learns of a block's inputs as rows pass through it. Filler rows count nowhere."""
+"""What calibration learns of a block's inputs as rows pass through it. Filler rows count nowhere.
+
+For GPTQ a block runs twice on each micro-batch: on the rows that the original model has there, and on those that the
+quantized blocks before it give. How a matrix's inputs differ between the two is what its weights can make up for.
+"""
 
 import os
 from collections.abc import Iterator
@@ -10,31 +14,33 @@ from torch import Tensor, nn
 
 from archspan.kernels.grouped import Segments, grouped_outer
 from archspan.kernels.rounding import rounded
-from archspan.nn.block import Block
-from archspan.nn.context import PackedContext
+from archspan.nn.block import Block, Rows
+from archspan.nn.context import Context, PackedContext
 from archspan.nn.linear import Linear
 from archspan.nn.moe import MoE
 from archspan.nn.rounding import CacheRounding
+from archspan.nn.router import Router
 from archspan.quant.formats import Scheme
 
 
 class Observers:
-    def __init__(self, block: Block, scheme: Scheme, hessians: bool, device: torch.device) -> None:
-        self._block, self._scheme, parts = block, scheme, list(block.modules())
+    def __init__(
+        self, block: Block, scheme: Scheme, originals: dict[Context, Rows] | None, device: torch.device
+    ) -> None:
+        """With `originals`, the rows of each micro-batch, moments are summed too, and those rows are moved on."""
+        self._block, self._scheme, self._originals, parts = block, scheme, originals, list(block.modules())
         self.linears = [part for part in parts if isinstance(part, Linear) and part.rounding is not None]
         self.caches = [part for part in parts if isinstance(part, CacheRounding)]
         self._mixtures = [part for part in parts if isinstance(part, MoE) and part.experts.first in self.linears]
+        self._first: dict[nn.Module, Any] = {}  # what a part had in the original's pass
         # The largest input of each linear, over all its experts; and of each cache, its largest key and value.
         self.largest = {
             part: torch.zeros(1 + (part in self.caches), device=device) for part in self.linears + self.caches
         }
-        self.hessians = {
-            part: torch.zeros(part.count, *[part.weight.local_shape[1]] * 2, device=device)
-            for part in self.linears
-            if hessians
-        }
-        self.cross = {
-            part: torch.zeros_like(h) for part, h in self.hessians.items() if scheme.inputs and os.environ.get("CROSS")
+        # [2, matrices, K, K] The sums of x^T x, and of (original - x)^T x.
+        self.moments = {
+            part: torch.zeros(2, part.count, *[part.weight.local_shape[1]] * 2, device=device)
+            for part in (() if originals is None else self.linears)
         }
 
     @contextmanager
@@ -47,18 +53,20 @@ class Observers:
             for cache in self.caches:
                 hooks.enter_context(cache.register_forward_pre_hook(self._see_heads))
             for mixture in self._mixtures:
-                hooks.enter_context(
-                    mixture.register_forward_pre_hook(lambda _, given: (self._real(given[0]), given[1]))
-                )
-                if self.hessians:
-                    hooks.enter_context(mixture.router.register_forward_hook(_to_one_more_expert))
+                hooks.enter_context(mixture.register_forward_pre_hook(lambda _, own: (self._real(own[0]), own[1])))
+                if self.moments:
+                    hooks.enter_context(mixture.router.register_forward_hook(self._route))
             for part in [*(linear.rounding for linear in self.linears), *self.caches]:
                 part.active = False  # type: ignore[union-attr]
                 hooks.callback(setattr, part, "active", True)
             yield
 
-    def _begin(self, _: nn.Module, given: tuple[Any, PackedContext]) -> None:
-        self._context = given[1]
+    def _begin(self, block: Block, given: tuple[Rows, PackedContext]) -> None:
+        rows, self._context = given
+        if self._originals is not None:
+            self._originals[self._context] = block.forward(
+                self._originals.get(self._context, rows) if os.environ.get("TWO") else rows, self._context
+            )
 
     def _real(self, rows: Tensor) -> Tensor:
         return rows.masked_fill((self._context.samples == len(self._context.sample_weights) - 1)[:, None], 0)
@@ -70,14 +78,25 @@ class Observers:
     def _see_inputs(self, linear: Linear, given: tuple[Any, ...]) -> None:
         segments = given[2] if linear.role == "expert" else None
         x = self._real(given[0]) if segments is None else given[0]
-        largest = torch.linalg.vector_norm(x, torch.inf).float()
-        self.largest[linear].clamp_(min=largest)
-        if linear in self.cross:
-            y = rounded(x, self._scheme.overall_scale(largest).view(1, 1), self._scheme.grid, self._scheme.two_level)
-            _add_outer(self.cross[linear], x - y, y, segments)
-            x = y
-        if linear in self.hessians:
-            _add_outer(self.hessians[linear], x, x, segments)
+        self.largest[linear].clamp_(min=torch.linalg.vector_norm(x, torch.inf).float())
+        if linear in self._first:
+            if os.environ.get("CROSS"):
+                x = rounded(x, self._scheme.overall_scale(self.largest[linear]).view(1, 1), self._scheme.grid, True)
+            for total, left in zip(self.moments[linear], (x, self._first.pop(linear) - x), strict=True):
+                _add_outer(total, left, x, segments)
+        elif self.moments:
+            self._first[linear] = x
+
+    def _route(self, router: Router, _: object, routed: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        """Both passes take the original's experts, so that their rows pair up.
+
+        Each row also visits one more expert, with no weight, so that even one that is never chosen sees real rows.
+        """
+        if router in self._first:
+            return self._first.pop(router)
+        extra = (self._context.positions + self._context.tokens) % router.routing.experts
+        self._first[router] = torch.cat([routed[0], extra[:, None]], 1), nn.functional.pad(routed[1], (0, 1))
+        return self._first[router]
 
 
 def _add_outer(total: Tensor, a: Tensor, b: Tensor, segments: Segments | None) -> None:
@@ -87,10 +106,3 @@ def _add_outer(total: Tensor, a: Tensor, b: Tensor, segments: Segments | None) -
         torch.addmm(total[0], a.t(), b, out_dtype=total.dtype, out=total[0])
     else:
         total[0].addmm_(a.t().float(), b.float())
-
-
-def _to_one_more_expert(router: Any, given: tuple[Tensor, PackedContext], routed: tuple[Tensor, Tensor]) -> Any:
-    """Each row also visits an expert in turn, with no weight, so that even one that is never chosen sees real rows."""
-    (chosen, weights), context = routed, given[1]
-    extra = (context.positions + context.tokens) % router.routing.experts
-    return torch.cat([chosen, extra[:, None]], 1), nn.functional.pad(weights, (0, 1))

@@ -46,14 +46,12 @@ def rounded(x: Tensor, scales: Tensor, grid: Grid, by_block: bool) -> Tensor:
 def sweep(columns: Tensor, steps: Tensor, factor: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
     """GPTQ on up to 16 columns [M, B, N] of M matrices: each is rounded in turn, and those after it take its error.
 
-    `factor` [M, B, B] is upper triangular. There is a result for each of C candidate `steps` [M, C, N]: the codes, and
-    the errors over the factor's diagonal, both [M, C, B, N].
+    `steps` are like `columns`, and `factor` [M, B, B] is upper triangular. Gives the codes, and the errors over the
+    factor's diagonal.
     """
-    errors = columns[:, None].repeat(1, steps.shape[1], 1, 1)
-    codes = torch.empty_like(errors)
+    errors, codes = columns.clone(), torch.empty_like(columns)
     for i in range(columns.shape[1]):
-        own, code = errors[:, :, i], snapped(errors[:, :, i] / steps, grid)
-        codes[:, :, i] = code
-        own.addcmul_(code, steps, value=-1).div_(factor[:, i, i, None, None])
-        errors[:, :, i + 1 :].addcmul_(factor[:, None, i, i + 1 :, None], own[:, :, None], value=-1)
+        codes[:, i] = snapped(errors[:, i] / steps[:, i], grid)
+        own = errors[:, i].addcmul_(codes[:, i], steps[:, i], value=-1).div_(factor[:, i, i, None])
+        errors[:, i + 1 :].addcmul_(factor[:, i, i + 1 :, None], own[:, None], value=-1)
     return codes, errors

@@ -51,28 +51,29 @@ def rounded(x: Tensor, scales: Tensor, grid: Grid, by_block: bool) -> Tensor:
 @triton.jit
 def _sweep(
     columns: tl.tensor, steps: tl.tensor, factor: tl.tensor, codes: tl.tensor, errors: tl.tensor,
-    count: int, rows: int, candidates: int,
+    count: int, rows: int,
     MANTISSA: tl.constexpr, NORMAL: tl.constexpr, LOW: tl.constexpr, HIGH: tl.constexpr,
     BLOCK: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    trial, row = tl.program_id(0).to(tl.int64), tl.program_id(1) * ROWS + tl.arange(0, ROWS)[None, :]
-    matrix, column, inside = trial // candidates, tl.arange(0, BLOCK)[:, None], row < rows
+    matrix, row = tl.program_id(0).to(tl.int64), tl.program_id(1) * ROWS + tl.arange(0, ROWS)[None, :]
+    column, inside = tl.arange(0, BLOCK)[:, None], row < rows
     values = tl.load(columns + (matrix * count + column) * rows + row, inside & (column < count), 0.0)
-    step = tl.load(steps + trial * rows + row, inside, 1.0)
     for i in range(count):
         own, onto = tl.sum(tl.where(column == i, values, 0.0), 0, keep_dims=True), factor + (matrix * count + i) * count
+        place = (matrix * count + i) * rows + row
+        step = tl.load(steps + place, inside, 1.0)
         code = _snapped(tl.div_rn(own, step), MANTISSA, NORMAL, LOW, HIGH)
         error = (own - code * step) / tl.load(onto + i)
         values -= tl.load(onto + column, column < count, 0.0) * error
-        tl.store(codes + (trial * count + i) * rows + row, code, inside)
-        tl.store(errors + (trial * count + i) * rows + row, error, inside)
+        tl.store(codes + place, code, inside)
+        tl.store(errors + place, error, inside)
 
 
 def sweep(columns: Tensor, steps: Tensor, factor: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
-    (matrices, count, rows), candidates = columns.shape, steps.shape[1]
-    codes, errors = columns.new_empty(2, matrices, candidates, count, rows)
-    _sweep[matrices * candidates, blocks(rows, SWEEP["ROWS"])](
-        columns.contiguous(), steps.contiguous(), factor.contiguous(), codes, errors, count, rows, candidates,
+    matrices, count, rows = columns.shape
+    codes, errors = columns.new_empty(2, matrices, count, rows)
+    _sweep[matrices, blocks(rows, SWEEP["ROWS"])](
+        columns.contiguous(), steps.contiguous(), factor.contiguous(), codes, errors, count, rows,
         *grid, BLOCK, **SWEEP,
     )  # fmt: skip
     return codes, errors

@@ -9,7 +9,7 @@ import os
 import torch
 from torch import Tensor
 
-from archspan.kernels.rounding import BLOCK, snapped, sweep
+from archspan.kernels.rounding import BLOCK, rounded, sweep
 from archspan.quant.formats import Quantized, Scheme, first_scales
 
 DAMPING = float(os.environ.get("DAMP", 0.01))  # of the Hessian's mean diagonal
@@ -20,45 +20,27 @@ SPAN = 128  # columns whose errors reach the later ones in one matmul
 TRIALS = {"nvfp4": [2 ** (i / 8) for i in range(-2, 7)], "int4": [1.05 - i / 25 for i in range(12)]}
 
 
-def gptq(weights: Tensor, hessians: Tensor, scheme: Scheme, dtype: torch.dtype, cross=None) -> Quantized:
+def gptq(weights: Tensor, hessians: Tensor, drifts: Tensor, scheme: Scheme, dtype: torch.dtype) -> Quantized:
     """For `weights` [M, N, K], and the sums of their inputs' outer products [M, K, K]."""
-    if cross is not None:
-        mean = hessians.diagonal(dim1=1, dim2=2).mean(1)[:, None, None]
-        damped = hessians + DAMPING * mean * torch.eye(hessians.shape[1])
-        weights = weights.float() + torch.linalg.solve(damped, (weights.float() @ cross).mT).mT
-    scales, overall = first_scales(weights, scheme, dtype)
-    group, width = scheme.columns, weights.shape[2]
-    order = _order(hessians.diagonal(dim1=1, dim2=2), group)
+    energy, weights, width = hessians.diagonal(dim1=1, dim2=2), weights.float(), weights.shape[2]
+    order = energy.argsort(dim=1, descending=True, stable=True)
     factor, each = _factor(hessians, order), torch.arange(len(weights), device=order.device)[:, None]
-    columns, span = weights.mT[each, order].float(), max(SPAN // group, 1) * group
-    trials = columns.new_tensor(TRIALS.get(scheme.format, []))[:, None]
-    steps, chosen, codes = scales.mT, [], torch.empty_like(columns)
+    mean = energy.mean(1, keepdim=True)
+    mean = mean.where(mean > 0, 1)
+    shift = factor.mT @ (factor @ (weights @ drifts).mT[each, order])
+    weights = weights + shift[each, order.argsort()].mT / mean[:, :, None] * float(os.environ.get("SHARE", 1))
+    scales, overall = _searched(weights, energy / mean + DAMPING, scheme, dtype)
+    columns, steps = weights.mT[each, order], (scales * overall).mT[each, order // (width // scales.shape[2])]
+    codes = torch.empty_like(columns)
 
-    for start in range(0, width, span):
-        stop = min(start + span, width)
+    for start in range(0, width, SPAN):
+        stop = min(start + SPAN, width)
         for first in range(start, stop, BLOCK):
-            last = min(first + BLOCK, stop)
-            if group > 1 and first % group == 0:
-                own = slice(first, first + group)
-                largest = columns[:, own].abs().amax(1, keepdim=True)
-                tried = scheme.scales(largest * trials, overall.mT, dtype)
-                chosen.append(_best(columns[:, own], tried, overall.mT, factor[:, own, own], scheme))
-                steps = chosen[-1] * overall.mT
-            found, errors = sweep(columns[:, first:last], steps, factor[:, first:last, first:last], scheme.grid)
-            codes[:, first:last], columns[:, first:last] = found[:, 0], errors[:, 0]
-            columns[:, last:stop].baddbmm_(factor[:, first:last, last:stop].mT, errors[:, 0], alpha=-1)
+            own, rest = slice(first, first + BLOCK), slice(first + BLOCK, stop)
+            codes[:, own], columns[:, own] = sweep(columns[:, own], steps[:, own], factor[:, own, own], scheme.grid)
+            columns[:, rest].baddbmm_(factor[:, own, rest].mT, columns[:, own], alpha=-1)
         columns[:, stop:].baddbmm_(factor[:, start:stop, stop:].mT, columns[:, start:stop], alpha=-1)
-
-    if chosen:
-        scales = torch.cat(chosen, 1)[each, order[:, ::group].argsort()].mT
     return Quantized(codes[each, order.argsort()].mT, scales, overall)
-
-
-def _order(energy: Tensor, group: int) -> Tensor:
-    """[M, K] Groups by their largest column, and the columns within each."""
-    energy, within = energy.unflatten(1, (-1, group)).sort(descending=True, stable=True)
-    groups = energy[:, :, :1].argsort(dim=1, descending=True, stable=True)
-    return (within.take_along_dim(groups, 1) + groups * group).flatten(1)
 
 
 def _factor(hessians: Tensor, order: Tensor) -> Tensor:
@@ -77,13 +59,14 @@ def _factor(hessians: Tensor, order: Tensor) -> Tensor:
     return torch.linalg.solve_triangular(lower.flip(1, 2), identity, upper=True)
 
 
-def _best(columns: Tensor, tried: Tensor, overall: Tensor, factor: Tensor, scheme: Scheme) -> Tensor:
-    """Of the scales [M, C, N], each row's [M, 1, N] that adds least to the output's error."""
-    steps = tried * overall
-    if columns.shape[1] <= BLOCK and not os.environ.get("PROXY"):
-        errors = sweep(columns, steps, factor, scheme.grid)[1]
-    else:
-        steps, columns = steps[:, :, None], columns[:, None]
-        errors = snapped(columns / steps, scheme.grid).mul_(steps).sub_(columns)
-        errors /= factor.diagonal(dim1=1, dim2=2)[:, None, :, None]
-    return tried.gather(1, errors.square_().sum(2).min(1, keepdim=True).indices)
+def _searched(weights: Tensor, energy: Tensor, scheme: Scheme, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The scales under which rounding costs least, with each column's error weighted by its inputs' `energy`."""
+    best, overall = first_scales(weights, scheme, dtype)
+    groups, least = (best.shape[2], -1), torch.full_like(best, torch.inf)
+    largest = weights.abs().unflatten(2, groups).amax(3)
+    for trial in TRIALS.get(scheme.format, ()):
+        tried = scheme.scales(largest * trial, overall, dtype)
+        near = rounded(weights.flatten(0, 1), (tried * overall).flatten(0, 1), scheme.grid, False).view_as(weights)
+        cost = near.sub_(weights).square_().mul_(energy[:, None]).unflatten(2, groups).sum(3)
+        best, least = tried.where(cost < least, best), least.minimum(cost)
+    return best, overall
