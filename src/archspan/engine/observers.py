@@ -4,7 +4,6 @@ For GPTQ a block runs twice on each micro-batch: on the rows that the original m
 quantized blocks before it give. How a matrix's inputs differ between the two is what its weights can make up for.
 """
 
-import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -64,9 +63,7 @@ class Observers:
     def _begin(self, block: Block, given: tuple[Rows, PackedContext]) -> None:
         rows, self._context = given
         if self._originals is not None:
-            self._originals[self._context] = block.forward(
-                self._originals.get(self._context, rows) if os.environ.get("TWO") else rows, self._context
-            )
+            self._originals[self._context] = block.forward(self._originals.get(self._context, rows), self._context)
 
     def _real(self, rows: Tensor) -> Tensor:
         return rows.masked_fill((self._context.samples == len(self._context.sample_weights) - 1)[:, None], 0)
@@ -80,7 +77,7 @@ class Observers:
         x = self._real(given[0]) if segments is None else given[0]
         self.largest[linear].clamp_(min=torch.linalg.vector_norm(x, torch.inf).float())
         if linear in self._first:
-            if os.environ.get("CROSS"):
+            if self._scheme.two_level and self._scheme.inputs:
                 x = rounded(x, self._scheme.overall_scale(self.largest[linear]).view(1, 1), self._scheme.grid, True)
             for total, left in zip(self.moments[linear], (x, self._first.pop(linear) - x), strict=True):
                 _add_outer(total, left, x, segments)

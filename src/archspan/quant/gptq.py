@@ -1,10 +1,8 @@
 """GPTQ (Frantar et al., 2022): columns are rounded in turn, and those still to come make up for each one's error.
 
-The columns with the largest inputs go first, group by group, so that a group's scale can be chosen when its turn comes,
-for the values that it has by then. Matrices are held transposed, as [M, K, N].
+First the weights move towards giving the original's outputs from the inputs that they will really get (as in GPTAQ, Li
+et al., 2025), and each group's scale is searched for. Then the columns with the largest inputs go first.
 """
-
-import os
 
 import torch
 from torch import Tensor
@@ -12,8 +10,10 @@ from torch import Tensor
 from archspan.kernels.rounding import BLOCK, rounded, sweep
 from archspan.quant.formats import Quantized, Scheme, first_scales
 
-DAMPING = float(os.environ.get("DAMP", 0.01))  # of the Hessian's mean diagonal
+DAMPING = 0.01  # of the Hessian's mean diagonal
 SPAN = 128  # columns whose errors reach the later ones in one matmul
+# A block's matrices are solved at once, each as if those before it made up for nothing. In full, they would overshoot.
+CORRECTION = 0.25
 
 # A group's scale is tried at these multiples of the one that just holds its largest value. FP4 is coarsest at its top,
 # so there a larger scale can be the better one.
@@ -21,14 +21,14 @@ TRIALS = {"nvfp4": [2 ** (i / 8) for i in range(-2, 7)], "int4": [1.05 - i / 25 
 
 
 def gptq(weights: Tensor, hessians: Tensor, drifts: Tensor, scheme: Scheme, dtype: torch.dtype) -> Quantized:
-    """For `weights` [M, N, K], and the sums of their inputs' outer products [M, K, K]."""
+    """For `weights` [M, N, K], from sums [M, K, K] over their inputs x: of x^T x, and of (original - x)^T x."""
     energy, weights, width = hessians.diagonal(dim1=1, dim2=2), weights.float(), weights.shape[2]
     order = energy.argsort(dim=1, descending=True, stable=True)
     factor, each = _factor(hessians, order), torch.arange(len(weights), device=order.device)[:, None]
     mean = energy.mean(1, keepdim=True)
     mean = mean.where(mean > 0, 1)
     shift = factor.mT @ (factor @ (weights @ drifts).mT[each, order])
-    weights = weights + shift[each, order.argsort()].mT / mean[:, :, None] * float(os.environ.get("SHARE", 1))
+    weights = weights + shift[each, order.argsort()].mT / mean[:, :, None] * CORRECTION
     scales, overall = _searched(weights, energy / mean + DAMPING, scheme, dtype)
     columns, steps = weights.mT[each, order], (scales * overall).mT[each, order // (width // scales.shape[2])]
     codes = torch.empty_like(columns)
