@@ -47,4 +47,4 @@ def test_defaults_fill_the_gpu_without_overfilling_it(gib, ranks, words, micro_b
     placement = Placement(decoder.sizes, settings.layout, ranks, 8)
     assert memory.default_micro_batch(decoder, placement, settings, gpu) == micro_batch
     settings = load_settings("qwen3-8b", parse_overrides([*words.split(), f"train.micro_batch={micro_batch}"]))
-    assert memory.default_fp8_copies(decoder, placement, settings, gpu) == copies
+    assert memory.default_fp8_copies(memory.estimate(decoder, placement, settings), settings, gpu) == copies

@@ -1,6 +1,7 @@
 """A job's stages and optimizer on this rank, with what the training loop asks of them."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 import torch
 
@@ -11,7 +12,7 @@ from archspan.config.rules import Placement
 from archspan.config.schema import Settings
 from archspan.engine.batch import Batch, Loader
 from archspan.engine.loads import Loads
-from archspan.engine.memory import default_fp8_copies, gradient_dtype
+from archspan.engine.memory import Needs, default_fp8_copies, estimate, gradient_dtype
 from archspan.engine.objectives import OBJECTIVES
 from archspan.engine.optimizer import Optimizer
 from archspan.engine.runner import Runner
@@ -46,7 +47,8 @@ def towers_of(
         pp, tp, first = layout.vision.pp, layout.vision.tp, placement.ranks - (layout.vision.ranks or placement.ranks)
         mesh = Mesh(pp, placement.vision_ranks // (pp * tp), tp=tp, first=first, full=full)
         towers.append(VisionTower(decoder.vision, mesh, settings.frozen))
-    return [*towers, LanguageModel(decoder, mesh_of(placement), _parts(decoder, settings, placement, device), taught)]
+    parts = _parts(settings, partial(estimate, decoder, placement, settings, teacher), device)
+    return [*towers, LanguageModel(decoder, mesh_of(placement), parts, taught)]
 
 
 def mesh_of(placement: Placement, first: int = 0) -> Mesh:
@@ -55,11 +57,11 @@ def mesh_of(placement: Placement, first: int = 0) -> Mesh:
     return Mesh(*sizes, first, placement.shards, full=layout.shard == "full")
 
 
-def _parts(decoder: Decoder, settings: Settings, placement: Placement, device: torch.device) -> Parts:
+def _parts(settings: Settings, needs: Callable[[], Needs], device: torch.device) -> Parts:
     train, matmul = settings.train, Matmul()
     if train.precision == "fp8":
         copies = train.fp8_copies
-        matmul = Fp8Matmul(default_fp8_copies(decoder, placement, settings, device) if copies is None else copies)
+        matmul = Fp8Matmul(default_fp8_copies(needs(), settings, device) if copies is None else copies)
     # Where the routers stay as they are, or follow a teacher, evening their loads would only pull the model away.
     unbalanced = settings.lora or "language" in settings.frozen or train.objective == "distill"
     return Parts(

@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 import torch
 
+from archspan.config.load import updated
 from archspan.config.rules import Placement
 from archspan.config.schema import Settings
 from archspan.models import Decoder
 from archspan.models.vision import Vision
-from archspan.nn.block import Parts
+from archspan.nn.block import FROZEN, Parts
 from archspan.nn.layer import Layer
 
 RESERVE = 7 * 2**30  # a chunk of logits, one layer's backward pass, CUDA's and NCCL's own, and fragments
@@ -47,9 +48,22 @@ def gradient_dtype(settings: Settings, dp: int) -> torch.dtype:
     return torch.bfloat16 if settings.optimizer.state == "bf16" and micros <= LONGEST_BF16_SUM else torch.float32
 
 
-def estimate(decoder: Decoder, placement: Placement, settings: Settings) -> Needs:
-    """From the model as it is declared, which takes no memory."""
-    layout, train, blocks = placement.layout, settings.train, decoder.blocks(Parts())
+def estimate(decoder: Decoder, placement: Placement, settings: Settings, teacher: Decoder | None = None) -> Needs:
+    """From the models as they are declared, which takes no memory."""
+    needs = _language_needs(decoder, placement, settings)
+    if decoder.vision is not None:
+        encoder = _encoder_needs(decoder.vision, settings, 4 if settings.train.precision == "fp32" else 2)
+        needs = Needs(*map(max if placement.layout.vision.ranks else operator.add, needs, encoder))
+    if teacher is not None and (own := placement.of_teacher):
+        precision = "fp32" if settings.train.precision == "fp32" else "bf16"
+        frozen = {"model.freeze": [*FROZEN.frozen], "train.precision": precision, "train.recompute": "full"}
+        taught = estimate(teacher, own, updated(settings, frozen))
+        needs = Needs(*map(max if placement.layout.teacher.ranks else operator.add, needs, taught))
+    return needs
+
+
+def _language_needs(decoder: Decoder, placement: Placement, settings: Settings) -> Needs:
+    layout, train, blocks = placement.layout, settings.train, decoder.blocks(FROZEN)
     fp8, size = train.precision == "fp8", 4 if train.precision == "fp32" else 2
     layers = [block for block in blocks if isinstance(block, Layer)]
     dense, experts = (
@@ -67,6 +81,7 @@ def estimate(decoder: Decoder, placement: Placement, settings: Settings) -> Need
     else:
         state = 4 if settings.optimizer.state == "fp32" else 2
         whole, sharded = size + gradient_dtype(settings, placement.dp).itemsize, (2 + (state != size)) * state
+        whole += (size + 0.25) * bool(decoder.quantization)  # the rounded copy, and its scales
     held = whole * (matrices + tables) + sharded * shard
     if released:  # one table and its gradient, and two layers, are whole at a time
         held = (size + 4) * (tables + 2 * matrices * layout.pp / len(layers)) + (whole + sharded) * shard
@@ -79,11 +94,8 @@ def estimate(decoder: Decoder, placement: Placement, settings: Settings) -> Need
     }
     in_flight = 1 + (layout.vp > 1) / layout.vp  # the first stage holds a model's worth of layers
     sequence = per_row[train.recompute] * in_flight * settings.data.seq_len / (layout.tp * layout.cp)
-    needs = Needs(held, matrices * (fp8 and not released), sequence)
-    if decoder.vision is None:
-        return needs
-    encoder = _encoder_needs(decoder.vision, settings, size)
-    return Needs(*map(max if layout.vision.ranks else operator.add, needs, encoder))
+    rounds_inputs = decoder.quantization and decoder.quantization.scheme.inputs
+    return Needs(held, matrices * (fp8 and not released), sequence * (1.5 if rounds_inputs else 1))
 
 
 def _encoder_needs(vision: Vision, settings: Settings, size: int) -> Needs:
@@ -98,9 +110,11 @@ def _encoder_needs(vision: Vision, settings: Settings, size: int) -> Needs:
     return Needs(state / (layout.tp * layout.pp), 0, at_once * rows / layout.tp)
 
 
-def default_micro_batch(decoder: Decoder, placement: Placement, settings: Settings, device: torch.device) -> int:
+def default_micro_batch(
+    decoder: Decoder, placement: Placement, settings: Settings, device: torch.device, teacher: Decoder | None = None
+) -> int:
     """The largest that is of use and that fits, with a tenth to spare."""
-    layout, needs = placement.layout, estimate(decoder, placement, settings)
+    layout, needs = placement.layout, estimate(decoder, placement, settings, teacher)
     share = -(-settings.train.global_batch // placement.dp)
     limits = (
         share / (MICROS_PER_STAGE * layout.pp if layout.pp > 1 else 1),
@@ -110,7 +124,6 @@ def default_micro_batch(decoder: Decoder, placement: Placement, settings: Settin
     return max(1, int(min(limits)))
 
 
-def default_fp8_copies(decoder: Decoder, placement: Placement, settings: Settings, device: torch.device) -> int:
-    needs = estimate(decoder, placement, settings)
+def default_fp8_copies(needs: Needs, settings: Settings, device: torch.device) -> int:
     spare = capacity(device) - needs.state - (settings.train.micro_batch or 1) * needs.sequence
     return next((copies for copies in (2, 1) if copies * needs.fp8_copy <= spare), 0)

@@ -24,6 +24,7 @@ from archspan.errors import InputError
 from archspan.hub import model_folder
 from archspan.jobs.resume import check_fork, check_same_course, check_same_run, check_same_teacher
 from archspan.jobs.teacher import open_teacher
+from archspan.models import Decoder
 from archspan.nn.block import Parts
 from archspan.parallel.group import Group
 
@@ -63,6 +64,10 @@ class Inputs:
     @property
     def progress(self) -> Progress:
         return self.checkpoint.run.progress if self.checkpoint else Progress()
+
+    @property
+    def teaching(self) -> Decoder | None:
+        return self.teacher.decoder if self.teacher else None
 
     def base(self, hosts: Group | None = None) -> Tensors | None:
         """The weights that the run began with, if they must be read."""

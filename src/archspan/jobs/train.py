@@ -115,8 +115,8 @@ def _train_on_rank(settings: Settings, world: World, console: Console, inputs: I
 
 def _with_micro_batch(course: Course, inputs: Inputs, world: World) -> Course:
     """Its default follows the memory of the job's smallest GPU, so only the ranks can fill it in."""
-    job = inputs.model.decoder, inputs.placement, course.settings
-    own = course.settings.train.micro_batch or default_micro_batch(*job, world.device)
+    job = inputs.model.decoder, inputs.placement, course.settings, world.device
+    own = course.settings.train.micro_batch or default_micro_batch(*job, inputs.teaching)
     return replace(course, settings=updated(course.settings, {"train.micro_batch": min(world.hosts.share(own))}))
 
 
@@ -144,11 +144,11 @@ def _loaded_engine(
     inputs: Inputs, base: Tensors | None, teacher: Tensors | None, settings: Settings, world: World
 ) -> Engine:
     check_transport(world, settings.out_folder / "logs", settings.allow_tcp)
-    decoder, teaching = inputs.model.decoder, inputs.teacher.decoder if inputs.teacher else None
+    decoder = inputs.model.decoder
     if base is not None and inputs.unquantized:
         packed = calibrated(decoder, base, inputs.data, settings, settings.out_folder / ".partial", world)
         base = Unpacked(Overlaid(packed, base), decoder)
-    engine = Engine(towers_of(decoder, settings, inputs.placement, world.device, teaching), settings, world)
+    engine = Engine(towers_of(decoder, settings, inputs.placement, world.device, inputs.teaching), settings, world)
     engine.load(base, inputs.checkpoint, teacher)
     log.info("%s", _description(inputs, settings, world))
     log.debug("Stages: %s", engine.stages.graph)
