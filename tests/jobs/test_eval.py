@@ -142,6 +142,18 @@ def test_each_gate_compares_in_its_own_direction(models, documents):
     assert [gate["passed"] for gate in caught.value.result["gates"].values()] == [False] * 3
 
 
+def test_what_the_questions_cannot_show_is_unknown_and_misses_its_gate(models, mmlu, tmp_path):
+    run = asking(models / "dense", mmlu, tmp_path, eval__subjects=["world_religions"], eval__reference=models / "dense")
+    archspan.eval(None, run)
+    wrong = "ABCD"[log_likelihoods(tmp_path).argmin()]
+    (shutil.copytree(mmlu, tmp_path / "own") / "test/world_religions_test.csv").write_text(
+        (mmlu / "test/world_religions_test.csv").read_text()[:-2] + wrong
+    )
+    with pytest.raises(archspan.GateMissed, match="unknown") as caught:
+        archspan.eval(None, run | {"data.path": tmp_path / "own", "eval.min_recovery": 0.5})
+    assert [caught.value.result[key] for key in ("score", "stderr", "recovery")] == [0, None, None]
+
+
 def test_an_archive_parquet_and_files_saved_on_windows_read_like_the_originals(mmlu, tmp_path):
     expected = subjects_in(mmlu)
     with tarfile.open(tmp_path / "data.tar", "w") as archive:
@@ -168,6 +180,10 @@ def test_bad_questions_and_settings_are_named(models, mmlu, documents, tmp_path)
     assert "eval.task=perplexity" in refusal(subjects_in, documents)
     assert "needs a model in eval.reference" in refusal(perplexity, models / "dense", documents, eval__max_kl=1)
     assert "eval.reference" in refusal(perplexity, models / "dense", documents, eval__reference=tmp_path / "none")
+    shutil.copytree(mmlu, shutil.copytree(mmlu, tmp_path / "twice") / "data")
+    assert "both have anatomy" in refusal(subjects_in, tmp_path / "twice")
+    (shutil.copytree(mmlu, tmp_path / "empty") / "test/anatomy_test.csv").write_text("")
+    assert "dev questions for anatomy" in refusal(subjects_in, tmp_path / "empty")
     with (shutil.copytree(mmlu, tmp_path / "bad") / "test/anatomy_test.csv").open("a") as file:
         file.write("a question,with,three,choices,A\n")
     assert "anatomy_test.csv, line 15" in refusal(subjects_in, tmp_path / "bad")

@@ -71,8 +71,11 @@ def test_both_flavors_hold_the_same_model_and_export_turns_one_into_the_other(sc
     assert config_of(other)["quantization_config"]["quant_method"] == "compressed-tensors"
     assert config_of(back) == config_of(first)
     assert (back / "hf_quant_config.json").read_text() == (first / "hf_quant_config.json").read_text()
-    for path in (other, back):
-        torch.testing.assert_close(whole(opened(path).weights()), whole(opened(first).weights()), rtol=5e-7, atol=0)
+    weights = [whole(opened(path).weights()) for path in (first, other, back)]
+    torch.testing.assert_close(weights[1], weights[0], rtol=2**-8, atol=0)  # scales that were in fp32 are in bf16
+    torch.testing.assert_close(weights[2], weights[1], rtol=5e-7, atol=0)
+    assert all(same_bits(files_of(back)[name], own) for name, own in files_of(first).items() if "scale" not in name)
+    assert {own.dtype for name, own in files_of(other).items() if name.endswith("k_scale")} == {torch.bfloat16}
 
     fields = config_of(first)
     del fields["quantization_config"]  # as in older folders
@@ -193,6 +196,31 @@ def test_a_hybrid_is_quantized_and_gated_with_experts_spread_and_exported_from_a
     assert len(archspan.generate(None, {"model.path": again, "generate": {"prompt": "the", "max_tokens": 3}})) == 1
 
 
+@pytest.mark.parametrize(
+    ("kind", "how", "names", "readers"),
+    [
+        ("dense", {}, ["0.self_attn.q_proj.weight_packed", "0.self_attn.k_scale"], ["vLLM", "transformers"]),
+        ("dense", {"format": "int4", "flavor": "modelopt"}, ["0.self_attn.k_proj.k_scale"], []),
+        ("stacked", {}, ["0.block_sparse_moe.experts.7.up_proj.input_global_scale"], ["vLLM"]),
+        ("experts", {"format": "fp8", "activations": False}, ["0.mlp.experts.7.gate_proj.weight_scale"], []),
+        (
+            "hybrid",
+            {"flavor": "modelopt"},
+            ["1.mixer.experts.7.up_proj.weight_scale_2", "2.mixer.v_proj.v_scale"],
+            ["vLLM"],
+        ),
+    ],
+)
+def test_a_folder_has_the_names_that_vllm_reads_and_says_who_loads_it(
+    kind, how, names, readers, models, documents, tmp_path
+):
+    out = archspan.quantize(
+        None, on_text(models / kind, documents, out=tmp_path, quantize=how | {"method": "rtn", "kv_cache": True})
+    )
+    assert {*names} <= {name.partition("layers.")[2] for name in files_of(out)}
+    assert json.loads((out / "export.json").read_text())["readers"] == readers
+
+
 def test_rounding_weights_alone_needs_no_data(models, tmp_path):
     out = archspan.quantize(
         None, {"model.path": models / "dense", "out": tmp_path, "quantize": SCHEMES["int4"] | {"method": "rtn"}}
@@ -225,7 +253,12 @@ def test_a_folder_that_is_not_what_its_config_says_is_refused(models, documents,
         archspan.train, None, run_settings(tmp_path / "run", documents, {}, model__path=out, lora={})
     )
     tensors, fields = files_of(out), config_of(out)
-    del tensors[missing := "model.layers.1.mlp.up_proj.input_global_scale"]
+    assert "quantize.kv_cache" in refusal(perplexity, out, documents, quantize__kv_cache=True)
+    assert "is not quantized" in refusal(perplexity, models / "dense", documents, quantize__format="int4")
+    tensors[missing := "model.layers.1.mlp.up_proj.input_global_scale"].zero_()
+    save_file(tensors, out / "model.safetensors")
+    assert missing in refusal(perplexity, out, documents)
+    del tensors[missing]
     save_file(tensors, out / "model.safetensors")
     assert missing in refusal(perplexity, out, documents)
     shutil.copy(models / "dense/model.safetensors", out)

@@ -26,10 +26,10 @@ def is_packed(tensors: Tensors) -> bool:
     return any(name.endswith(".weight_scale") for name in tensors.shapes)
 
 
-def packing_of(decoder: Decoder) -> Packing:
+def packing_of(decoder: Decoder, dtype: torch.dtype | None = None) -> Packing:
     """transformers holds the scales of compressed-tensors in the model's dtype, so they are rounded to that."""
     quantization = cast(Quantization, decoder.quantization)
-    own = decoder.config.dtype if quantization.flavor == "compressed-tensors" else None
+    own = (dtype or decoder.config.dtype) if quantization.flavor == "compressed-tensors" else None
     return Packing(quantization.scheme, quantization.flavor, own or torch.float32)
 
 
@@ -85,7 +85,13 @@ class Unpacked:
                     yield torch.ones(len(rows), 1, device=device)
                 else:
                     scales = read(self._packing.names[part], rows).float().expand(len(rows), -1)
-                    yield scales if part == "scales" else self._packing.inverted(scales)
+                    scales = scales.clamp(min=1e-20) if part == "scales" else self._packing.inverted(scales)
+                    if not (scales.isfinite() & (scales > 0)).all():
+                        raise InputError(
+                            f"model.path: {module}.{self._packing.names[part]} is not a positive number, as happens "
+                            "where calibration missed an expert. Quantize the original model again."
+                        )
+                    yield scales
 
     def _rows(self, device: torch.device, prefix: str, name: str, rows: range) -> Tensor:
         box = Box.all_of(prefix + name, self._files.shapes[prefix + name])

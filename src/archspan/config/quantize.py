@@ -21,8 +21,8 @@ class QuantizeSettings(Section):
     """Sequences of `data.path` to calibrate on."""
     group_size: Literal[32, 64, 128] | None = None
     """Columns that share a scale in `int4`. Default: the largest that divides every matrix's width."""
-    kv_cache: bool = False
-    """Keys and values are in FP8."""
+    kv_cache: bool | None = None
+    """Keys and values are in FP8. Default: false."""
     skip: tuple[str, ...] = ()
     """Patterns of layers to leave alone, such as `*.layers.0.*` or `down_proj`."""
     flavor: Flavor | None = None
@@ -59,8 +59,8 @@ class EvalSettings(Section):
 
     @model_validator(mode="after")
     def _fit_the_task(self) -> Self:
-        for key in ("max_perplexity",) if self.task == "mmlu" else ("min_score", "subjects"):
-            if getattr(self, key) is not None:
+        for key in ("max_perplexity",) if self.task == "mmlu" else ("min_score", "subjects", "shots"):
+            if getattr(self, key) != type(self).model_fields[key].default:
                 raise ValueError(f"eval.{key} does not apply to eval.task = {self.task!r}; unset it")
         for key in ("min_recovery", "max_kl") if self.reference is None else ():
             if getattr(self, key) is not None:

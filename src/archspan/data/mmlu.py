@@ -41,12 +41,11 @@ class Subject(NamedTuple):
 def read_subjects(data: DataSettings, settings: EvalSettings) -> list[Subject]:
     if isinstance(path := data.path or ON_THE_HUB, dict):
         raise InputError("data.path: MMLU is one source, not a blend. Name its folder or its archive.")
-    for key in ("limit", "max_tokens"):
+    for key in ("limit", "max_tokens", "chat_template", *(() if path.startswith(HUB) else ("subset",))):
         if getattr(data, key):
-            raise InputError(
-                f"data.{key} does not apply to MMLU. eval.limit takes the first questions of each subject."
-            )
-    split = data.split or "test"
+            raise InputError(f"data.{key} does not apply to MMLU. Unset it; eval.subjects and eval.limit take a part.")
+    if (split := data.split or "test") == "dev" and settings.shots:
+        raise InputError('data.split = "dev" asks the very questions that are shown solved. Set eval.shots=0.')
     tests = _by_subject(path, data.subset, split)
     if not tests:
         raise InputError(
@@ -57,6 +56,11 @@ def read_subjects(data: DataSettings, settings: EvalSettings) -> list[Subject]:
         raise InputError(f"eval.subjects: {path} has no subject {name!r}. Choose from {', '.join(sorted(tests))}.")
     names, shots = sorted({*(settings.subjects or tests)}), settings.shots
     examples = _by_subject(path, data.subset, "dev") if shots else defaultdict(list)
+    if settings.subjects is None and (lacking := sorted(examples.keys() - tests.keys())):
+        raise InputError(
+            f"data.path: {path} has dev questions for {lacking[0]}, but no {split} questions. "
+            "Restore its file, or list the subjects to ask in eval.subjects."
+        )
     for name in (name for name in names if len(examples[name]) < shots):
         raise InputError(f"eval.shots = {shots}, but {path} has {len(examples[name])} dev questions for {name}.")
     return [Subject(name, examples[name][:shots], tests[name][: settings.limit]) for name in names]
@@ -68,16 +72,19 @@ def _posed(question: Question) -> str:
 
 
 def _by_subject(path: str, subset: str | None, split: str) -> defaultdict[str, list[Question]]:
-    subjects = defaultdict(list)
+    subjects, files = defaultdict(list), dict[str, str]()
     try:
         for row in _rows(path, subset, split):
             question = _question(row)
-            subjects[row.value["subject"]].append(question)
-    except (OSError, EOFError, tarfile.TarError) as error:
+            name, file = row.value["subject"], row.where.rpartition(", ")[0]
+            if PurePath(files.setdefault(name, file)).parent != PurePath(file).parent:
+                raise InputError(f"data.path: {files[name]} and {file} both have {name}. Name a folder with one copy.")
+            subjects[name].append(question)
+    except FileNotFoundError:
+        raise InputError(f"data.path: {path} does not exist. Check the path.") from None
+    except (OSError, EOFError, tarfile.TarError):
         cure = "For a model's perplexity on text, set eval.task=perplexity."
-        raise InputError(
-            f"data.path: {path} is not MMLU's folder or archive ({type(error).__name__}). {cure}"
-        ) from None
+        raise InputError(f"data.path: {path} is not MMLU's folder or archive. {cure}") from None
     return subjects
 
 
@@ -85,7 +92,7 @@ def _rows(path: str, subset: str | None, split: str) -> Iterator[Row]:
     if path.startswith(HUB):
         yield from cast(Corpus, find_files(Location(path, "data.path", subset or "all", split))).rows()
     elif (root := Path(path).expanduser()).is_dir():
-        for name in _of_split(files_under(root), split):
+        for name in _named_for(files_under(root), split):
             if name.lower().endswith(".csv"):
                 with (root / name).open("rb") as file:
                     yield from _csv_rows(file.read(LARGEST_CSV + 1), str(root / name), split)
@@ -93,7 +100,7 @@ def _rows(path: str, subset: str | None, split: str) -> Iterator[Row]:
                 yield from read_rows(root / name, str(root / name))
     else:
         with tarfile.open(root) as archive:
-            wanted = {*_of_split(archive.getnames(), split)}
+            wanted = {*_named_for(archive.getnames(), split)}
             for member in archive:
                 if (
                     member.name in wanted
@@ -103,7 +110,7 @@ def _rows(path: str, subset: str | None, split: str) -> Iterator[Row]:
                     yield from _csv_rows(own.read(LARGEST_CSV + 1), f"{root}/{member.name}", split)
 
 
-def _of_split(names: list[str], split: str) -> list[str]:
+def _named_for(names: list[str], split: str) -> list[str]:
     """A copy of the hub's data set has each question twice: under its subject, and under `all`."""
     pattern = re.compile(rf"(^|/)({re.escape(split)}\b[^/]*|[^/.]*_{re.escape(split)}\.\w+)$", re.IGNORECASE)
     names = [name for name in names if pattern.search(name)]

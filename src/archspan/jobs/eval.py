@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 from rich.console import Console
 
 from archspan.checkpoint.model import StoredModel, open_finished_model
-from archspan.config.load import updated
+from archspan.config.load import as_table, updated
 from archspan.config.rules import Placement
 from archspan.config.schema import Settings
 from archspan.engine.batch import Batch
 from archspan.engine.engine import Engine, towers_of
 from archspan.engine.memory import FORWARD_ROWS, MICROS_PER_STAGE
 from archspan.errors import GateMissed, RunError
-from archspan.jobs.inputs import placed, precision_of
+from archspan.jobs.inputs import as_quantized, placed, precision_of
 from archspan.jobs.launch import launch
 from archspan.jobs.progress import counting
 from archspan.jobs.run_folder import writing_to
@@ -60,6 +60,7 @@ def _prepared(settings: Settings, ranks: int, per_node: int) -> Iterator[_Inputs
 
 def _open(settings: Settings, ranks: int, per_node: int) -> _Inputs:
     model, name = open_finished_model(settings.model, settings.seed), settings.eval.reference
+    as_quantized(model, settings)
     reference = open_teacher(name, None, "eval.reference", model) if name else None
     placement = placed(model, reference, settings, ranks, per_node)
     return _Inputs(model, reference, placement, TASKS[settings.eval.task](model, settings))
@@ -96,6 +97,10 @@ def _eval_on_rank(settings: Settings, world: World, console: Console, inputs: _I
         sums, reference.origin.path if reference else None
     )
     result |= {"tokens": sum(tokens), "seconds": round(time.perf_counter() - start, 2)}
+    result |= {"fingerprint": model.origin.fingerprint, "quantized": model.decoder.quantization is not None}
+    result["settings"] = {key: as_table(settings)[key] for key in ("eval", "data")} | {
+        "precision": settings.train.precision
+    }
     result["gates"] = gates(result, settings.eval)
     if world.rank == 0:
         show(result, console)

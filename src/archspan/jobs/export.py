@@ -2,10 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 
-import torch
 from rich.console import Console
 
 from archspan.checkpoint.model import StoredModel, find_checkpoint, open_finished_model, settings_of
@@ -14,6 +12,7 @@ from archspan.checkpoint.tensors import Tensors
 from archspan.config.schema import Settings
 from archspan.engine.engine import DTYPES
 from archspan.errors import InputError
+from archspan.jobs.inputs import as_quantized
 from archspan.jobs.launch import launch
 from archspan.jobs.model_folder import Plan, claimed, plan_of, write_folder
 from archspan.jobs.sidecars import as_json, tokenizer_files
@@ -34,25 +33,20 @@ def _prepared(settings: Settings, ranks: int, per_node: int) -> Iterator[None]:
 
 def _export_on_rank(settings: Settings, world: World, console: Console, prepared: None) -> str:
     out, model = settings.out_folder, open_finished_model(settings.model, settings.seed)
-    write_folder(out, model, _plan(model, settings, world.size, world.hosts), world)
+    write_folder(out, as_quantized(model, settings), _plan(model, settings, world.size, world.hosts), world)
     return str(out)
 
 
 def _plan(model: StoredModel, settings: Settings, ranks: int, hosts: Group | None) -> Plan:
     if settings.export.adapter:
         return _adapter_plan(model, settings, hosts)
-    if model.decoder.quantization is None:
-        if settings.quantize:
-            raise InputError("[quantize] is set, but model.path is not quantized. `archspan quantize` does that.")
-        return plan_of(model, model.weights(hosts), None, settings, ranks)
-
-    written, weights = model.quantized(settings.quantize) if settings.quantize else model, model.weights(hosts)
-    packing = packing_of(written.decoder)
-    if packing.flavor != model.decoder.quantization.flavor:  # which may have finer scales
-        return plan_of(
-            written, weights, Packed(weights, written.decoder, replace(packing, dtype=torch.float32)), settings, ranks
-        )
-    return plan_of(model, weights, model.packed() or Packed(weights, model.decoder, packing), settings, ranks)
+    written, weights = as_quantized(model, settings), model.weights(hosts)
+    if written.decoder.quantization is None:
+        return plan_of(model, weights, None, settings, ranks)
+    dtype = settings.export.dtype and DTYPES[settings.export.dtype]
+    packing = packing_of(written.decoder, dtype)
+    as_it_is = model.packed() if packing == packing_of(model.decoder) else None
+    return plan_of(written, weights, as_it_is or Packed(weights, written.decoder, packing), settings, ranks)
 
 
 def _adapter_plan(model: StoredModel, settings: Settings, hosts: Group | None) -> Plan:

@@ -19,7 +19,7 @@ from archspan.data.tokenizer import load_chat_template
 from archspan.engine.decoding import Decoding
 from archspan.engine.engine import DTYPES
 from archspan.errors import InputError
-from archspan.jobs.inputs import imaging_of, precision_of, tokenizer_of
+from archspan.jobs.inputs import as_quantized, imaging_of, precision_of, tokenizer_of
 from archspan.jobs.rendezvous import choose_device
 from archspan.jobs.run_folder import writing_to
 from archspan.jobs.sidecars import as_json
@@ -33,6 +33,7 @@ def generate(settings: Settings) -> list[str]:
         raise InputError("There is nothing to complete. Set generate.prompt, or name a file of prompts in data.path.")
     prompts = read_prompts(settings.data) if settings.generate.prompt is None else [settings.generate.prompt]
     model = open_finished_model(settings.model, settings.seed)
+    as_quantized(model, settings)
     vocabulary, tokenizer = model.decoder.sizes.vocabulary, tokenizer_of(model)
     if settings.data.chat_template:
         tokenizer.chat_template = load_chat_template(settings.data.chat_template)

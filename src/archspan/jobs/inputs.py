@@ -101,8 +101,10 @@ def open_inputs(settings: Settings, ranks: int | None = None, per_node: int = 1)
         check_fork(forked, settings, model)
     else:
         model = open_model(settings.model, settings.seed)
-        if settings.quantize:
-            unquantized, model = None if model.decoder.quantization else model, model.quantized(settings.quantize)
+        if settings.quantize and model.decoder.quantization is None:
+            unquantized, model = model, model.quantized(settings.quantize)
+        elif as_quantized(model, settings) is not model:
+            raise InputError("quantize.flavor is not the model's. Unset it, and give it to `archspan export` instead.")
 
     OBJECTIVES.find(settings.train.objective, "train.objective")
     teacher = _teacher_of(settings, model)
@@ -130,6 +132,13 @@ def placed(
     if ranks:
         check_layout(placement)
     return placement
+
+
+def as_quantized(model: StoredModel, settings: Settings) -> StoredModel:
+    """For the verbs that quantize nothing: `[quantize]` may only describe the model, or change its flavor."""
+    if settings.quantize and model.decoder.quantization is None:
+        raise InputError("[quantize] is set, but model.path is not quantized. `archspan quantize` does that.")
+    return model.quantized(settings.quantize) if settings.quantize else model
 
 
 def data_for(tokenizer: LazyTokenizer, settings: Settings, whole: bool = False) -> Data:

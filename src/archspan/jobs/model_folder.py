@@ -24,6 +24,7 @@ from archspan.errors import InputError, RunError
 from archspan.jobs.run_folder import writing_to
 from archspan.jobs.sidecars import as_json, config_files, tokenizer_files
 from archspan.models.config import with_dtype
+from archspan.models.quantized import readers_of
 from archspan.parallel.boxes import Box
 from archspan.parallel.world import World
 
@@ -115,8 +116,13 @@ def write_folder(out: Path, model: StoredModel, plan: Plan, world: World, **more
         verified = f"{len(plan.dtypes)} tensors were read back, are finite, and equal their source's bit for bit"
         verified += "; every scale is above zero" if model.decoder.quantization else ""
         record = {"written_by": "archspan", "source": model.origin.path, "verified": verified, "peak_memory_gib": peaks}
+        if quantization := model.decoder.quantization:
+            more["readers"] = readers = readers_of(model.decoder, quantization)
         _publish(out, plan, record | more | {"files": plan.names})
         log.info("Wrote %s from %s. Its %s.", out, model.origin.path or "random weights", verified)
+        if quantization and (others := [own for own in ("vLLM", "transformers") if own not in readers]):
+            level = logging.WARNING if "vLLM" in others else logging.INFO
+            log.log(level, "It is not for %s, which would refuse or misread this form.", " or ".join(others))
 
 
 def _check_values(name: str, tensor: Tensor) -> None:

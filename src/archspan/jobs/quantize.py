@@ -81,12 +81,17 @@ def _open(settings: Settings, ranks: int, per_node: int) -> _Inputs:
             "model; `archspan export` with quantize.flavor changes only the files."
         )
     quantized = original.quantized(options)
-    placed(quantized, None, settings, ranks, per_node)
+    placed(original, None, settings, ranks, per_node)
     if not _needs_data(quantized.decoder, options):
         return _Inputs(original, quantized, None)
     if not settings.data.path:
         raise InputError("data.path is not set. Name text or conversations to calibrate on, like those it will serve.")
-    return _Inputs(original, quantized, data_for(LazyTokenizer(original), settings, whole=True))
+    data = data_for(LazyTokenizer(original), settings, whole=True)
+    if settings.data.path == "mock" and original.origin.path:
+        log.warning("Random tokens calibrate a trained model badly. Name real text in data.path.")
+    if original.decoder.vision and not any(data.stream()[number].images for number in range(options.samples)):
+        log.warning("The samples have no image, so the rows of images will meet scales that were not made for them.")
+    return _Inputs(original, quantized, data)
 
 
 def _needs_data(decoder: Decoder, options: QuantizeSettings) -> bool:

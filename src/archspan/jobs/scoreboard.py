@@ -18,19 +18,19 @@ def gates(result: Result, settings: EvalSettings) -> dict[str, Result]:
     for key, figure in GATED.items():
         if (limit := getattr(settings, key)) is not None:
             value, error = result[figure], result.get(f"{figure}_stderr", result["stderr"])
-            passed = value >= limit if key.startswith("min") else value <= limit
+            passed = value is not None and (value >= limit if key.startswith("min") else value <= limit)
             found[key] = {"limit": limit, "value": value, "stderr": error, "passed": passed}
     return found
 
 
 def missed(result: Result) -> str | None:
     reasons = [
-        f"eval.{key} = {gate['limit']} is missed, with {gate['value']:.4f} ± {gate['stderr']:.4f}."
+        f"eval.{key} = {gate['limit']} is missed, with {_figure(gate['value'], gate['stderr'])}."
         for key, gate in result["gates"].items()
         if not gate["passed"]
     ]
     cure = 'Distillation (train.objective = "distill"), or more layers in quantize.skip, can win accuracy back.'
-    return " ".join([*reasons, cure]) if reasons else None
+    return " ".join([*reasons, cure] if result["quantized"] else reasons) if reasons else None
 
 
 def show(result: Result, console: Console) -> None:
@@ -40,20 +40,22 @@ def show(result: Result, console: Console) -> None:
         column.justify = "right"
 
     def add(name: str, own: Result, style: str = "") -> None:
-        value = _percent(own["score"], own["stderr"]) if mmlu else f"{own['score']:.4f} ± {own['stderr']:.4f}"
-        table.add_row(Text(name), value, f"{own['count']:,}", style=style)
+        table.add_row(Text(name), _figure(own["score"], own["stderr"], mmlu), f"{own['count']:,}", style=style)
 
     for name, own in result.get("subjects", {}).items():
         add(name, own)
     add("all", result, "bold")
     if "reference" in result:
         add("reference", result["reference"])
-        table.add_row("recovery", _percent(result["recovery"], result["recovery_stderr"]))
-        table.add_row("KL divergence", f"{result['kl']:.4f} ± {result['kl_stderr']:.4f}")
+        table.add_row("recovery", _figure(result["recovery"], result["recovery_stderr"], percent=True))
+        table.add_row("KL divergence", _figure(result["kl"], result["kl_stderr"]))
     for key, gate in result["gates"].items():
         table.add_row(f"eval.{key} = {gate['limit']}", "passed" if gate["passed"] else "missed")
     console.print(table)
 
 
-def _percent(value: float, error: float) -> str:
-    return f"{100 * value:.2f}% ± {100 * error:.2f}"
+def _figure(value: float | None, error: float | None, percent: bool = False) -> str:
+    if value is None:
+        return "unknown"
+    factor, digits = (100, 2) if percent else (1, 4)
+    return f"{factor * value:.{digits}f}{'%' * percent} ± {'?' if error is None else f'{factor * error:.{digits}f}'}"

@@ -122,22 +122,27 @@ TASKS: dict[str, Callable[[StoredModel, Settings], Task]] = {"mmlu": Mmlu, "perp
 
 
 def _ratio(above: np.ndarray, below: np.ndarray) -> tuple[float, float]:
-    """Of two sums over the same draws, with its standard error. Without a denominator, nothing was there to lose."""
-    if not (total := below.sum()):
-        return 1.0, 0.0
-    ratio, count = above.sum() / total, len(above)
-    return float(ratio), float(np.sqrt(((above - ratio * below) ** 2).sum() * count / max(1, count - 1)) / total)
+    """Of two sums over the same draws, with its standard error. Either is NaN where the draws say nothing of it."""
+    with np.errstate(all="ignore"):
+        ratio, count = above.sum() / (total := np.float64(below.sum())), len(above)
+        return float(ratio), float(
+            np.sqrt(((above - ratio * below) ** 2).sum() * count / np.float64(count - 1)) / total
+        )
 
 
 def _accuracy(right: np.ndarray) -> Figures:
     score, error = _ratio(right, np.ones(len(right)))
-    return {"score": score, "stderr": error, "count": len(right)}
+    return {"score": score, "stderr": _known(error), "count": len(right)}
 
 
 def _perplexity(log_likelihoods: np.ndarray, tokens: np.ndarray) -> Figures:
     loss, error = _ratio(-log_likelihoods, tokens)
-    return {"score": float(np.exp(loss)), "stderr": float(np.exp(loss)) * error, "count": int(tokens.sum())}
+    return {"score": float(np.exp(loss)), "stderr": _known(np.exp(loss) * error), "count": int(tokens.sum())}
 
 
 def _named(name: str, value: float, error: float) -> Figures:
-    return {name: value, f"{name}_stderr": error}
+    return {name: _known(value), f"{name}_stderr": _known(error)}
+
+
+def _known(value: float) -> float | None:
+    return float(value) if np.isfinite(value) else None

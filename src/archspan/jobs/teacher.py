@@ -54,4 +54,5 @@ def _speaking_of(key: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(str(error).replace("model.path", key).replace("model.config.", f"{key}: ")) from None
+        message = str(error).replace(", or set model.init=random", "")
+        raise InputError(message.replace("model.path", key).replace("model.config.", f"{key}: ")) from None

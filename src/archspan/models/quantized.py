@@ -62,15 +62,29 @@ def quantization_for(decoder: "Decoder", settings: QuantizeSettings) -> Quantiza
     return replace(own, flavor=settings.flavor).ignoring(others, _encoder_roots(decoder))
 
 
+def readers_of(decoder: "Decoder", quantization: Quantization) -> list[str]:
+    """The other programs that load such a folder rightly. vLLM is judged by its source."""
+    scheme, modelopt = quantization.scheme, quantization.flavor == "modelopt"
+    experts = any(".experts." in module for module in decoder.quantized_matrices)
+    served = not (modelopt and scheme.format == "int4")
+    if experts and scheme.format == "fp8":
+        served = (scheme.group, scheme.inputs) in [("matrix", "static"), *([] if modelopt else [("row", "dynamic")])]
+    return ["vLLM"] * served + ["transformers"] * (not modelopt and not experts)
+
+
 def _chosen(decoder: "Decoder", settings: QuantizeSettings) -> Quantization:
     """A pattern that matches one of the matrices that servers fuse leaves all of them."""
     unused, taken = set(settings.skip), dict[str, Box]()
     for fused in _fused(decoder):
-        matching = {own for own in settings.skip for module in fused if _matches(module, own)}
+        names = {*fused, *(box.name for box in fused.values())}
+        matching = {own for own in settings.skip for name in names if _matches(name, own)}
         unused -= matching
         taken |= {} if matching else fused
-    others = _other_modules(decoder, taken)
-    for pattern in sorted(own for own in unused if not any(_matches(module, own) for module in others)):
+    others, every = (
+        _other_modules(decoder, taken),
+        [box.name for weight in decoder.every_weight() for box in weight.boxes],
+    )
+    for pattern in sorted(own for own in unused if not any(_matches(name, own) for name in [*others, *every])):
         raise InputError(f"quantize.skip: no layer matches {pattern!r}. Their names are like {[*taken, *others][0]}.")
     if not taken:
         raise InputError("quantize.skip leaves no layer to quantize. Take a pattern out of it.")
@@ -87,7 +101,7 @@ def _chosen(decoder: "Decoder", settings: QuantizeSettings) -> Quantization:
 
 
 def _scheme(settings: QuantizeSettings, flavor: Flavor, widths: list[int]) -> Scheme:
-    inputs, cache = settings.activations is not False, settings.kv_cache
+    inputs, cache = settings.activations is not False, bool(settings.kv_cache)
     if settings.format == "int4":
         return Scheme("int4", settings.group_size or max(32, math.gcd(128, *widths)), None, cache)
     if settings.format != "fp8":
