@@ -76,4 +76,4 @@ def test_llmcompressors_files_are_laid_out_as_ours_and_we_pack_them_back_to_its_
         perplexity(own, tmp_path / "tokens", eval__reference=models / kind, model__tokenizer="bytes")["kl"]
         for own in folders
     )
-    assert 0 < ours < (1.1 if scheme == "fp8" else 1) * theirs < 1  # FP8 has no scale to search for
+    assert 0 < ours < theirs < 1

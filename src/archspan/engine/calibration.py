@@ -89,7 +89,7 @@ class Calibration:
             if action.kind == "load":
                 load_weights(buffers, [self._weights, Random(block.weights(), 0)], self._world)
                 paired = self._gptq and isinstance(block, Layer) and isinstance(stage.tower, LanguageModel)
-                seen = Observers(block, self._packing.scheme, originals if paired else None, self._world.device)
+                seen = Observers(block, originals if paired else None, self._world.device)
                 watching.enter_context(seen.watching())
             elif action.kind == "observe" and paired:
                 yield action

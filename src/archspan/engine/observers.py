@@ -12,22 +12,18 @@ import torch
 from torch import Tensor, nn
 
 from archspan.kernels.grouped import Segments, grouped_outer
-from archspan.kernels.rounding import rounded
 from archspan.nn.block import Block, Rows
 from archspan.nn.context import Context, PackedContext
 from archspan.nn.linear import Linear
 from archspan.nn.moe import MoE
 from archspan.nn.rounding import CacheRounding
 from archspan.nn.router import Router
-from archspan.quant.formats import Scheme
 
 
 class Observers:
-    def __init__(
-        self, block: Block, scheme: Scheme, originals: dict[Context, Rows] | None, device: torch.device
-    ) -> None:
+    def __init__(self, block: Block, originals: dict[Context, Rows] | None, device: torch.device) -> None:
         """With `originals`, the rows of each micro-batch, moments are summed too, and those rows are moved on."""
-        self._block, self._scheme, self._originals, parts = block, scheme, originals, list(block.modules())
+        self._block, self._originals, parts = block, originals, list(block.modules())
         self.linears = [part for part in parts if isinstance(part, Linear) and part.rounding is not None]
         self.caches = [part for part in parts if isinstance(part, CacheRounding)]
         self._mixtures = [part for part in parts if isinstance(part, MoE) and part.experts.first in self.linears]
@@ -77,8 +73,6 @@ class Observers:
         x = self._real(given[0]) if segments is None else given[0]
         self.largest[linear].clamp_(min=torch.linalg.vector_norm(x, torch.inf).float())
         if linear in self._first:
-            if self._scheme.two_level and self._scheme.inputs:
-                x = rounded(x, self._scheme.overall_scale(self.largest[linear]).view(1, 1), self._scheme.grid, True)
             for total, left in zip(self.moments[linear], (x, self._first.pop(linear) - x), strict=True):
                 _add_outer(total, left, x, segments)
         elif self.moments:

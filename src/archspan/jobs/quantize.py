@@ -81,7 +81,8 @@ def _open(settings: Settings, ranks: int, per_node: int) -> _Inputs:
             "model; `archspan export` with quantize.flavor changes only the files."
         )
     quantized = original.quantized(options)
-    placed(original, None, settings, ranks, per_node)
+    placed(quantized, None, settings, None, per_node)
+    placed(original, None, settings, ranks, per_node)  # calibration cuts no matrix, so the scales' rule does not apply
     if not _needs_data(quantized.decoder, options):
         return _Inputs(original, quantized, None)
     if not settings.data.path:
