@@ -8,13 +8,7 @@ from pathlib import Path
 import torch
 
 import archspan
-from archspan.checkpoint.model import open_model
 from archspan.checkpoint.tensors import weight_files, whole_tensors
-from archspan.config.schema import ModelSettings
-from archspan.engine.decoding import Decoding
-from archspan.jobs.rendezvous import choose_device
-from archspan.nn.context import CachedContext
-from archspan.parallel.world import World
 from tests.reference import save_reference
 from tests.small import GRANITE_MOE, NEMOTRON_H, QWEN3, QWEN3_MOE, sentence, whole
 
@@ -66,20 +60,10 @@ def config_of(folder):
     return json.loads((Path(folder) / "config.json").read_text())
 
 
-def opened(path):
-    return open_model(ModelSettings(path=str(path)), 0)
-
-
 def same_bits(a, b):
     return (a.dtype, a.shape) == (b.dtype, b.shape) and a.flatten().view(torch.uint8).equal(
         b.flatten().view(torch.uint8)
     )
-
-
-def our_logits(path, tokens):
-    model = opened(path)
-    decoding = Decoding(model.decoder, model.weights(), torch.float32, World(choose_device(0)))
-    return decoding.logits(tokens, CachedContext(), last=len(tokens)).cpu()
 
 
 def write_mmlu(folder, counts=(("anatomy", 7), ("world_religions", 1), ("college_physics", 5))):

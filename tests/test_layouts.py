@@ -170,6 +170,15 @@ TAUGHT = """
     4 teacher.ranks=3 recompute=full
     7 teacher.ranks=4 teacher.tp=2 teacher.ep=2 shard=full
 """
+SOME_DRAFTS = """
+    4 tp=2 cp=2 recompute=selective
+    4 teacher.ranks=2 teacher.pp=2 shard=full recompute=full micro_batch=1
+"""
+DRAFTS = f"""{SOME_DRAFTS}    4 teacher.pp=4 micro_batch=1
+    4 tp=4 teacher.ep=4
+    5 teacher.ranks=2 teacher.tp=2
+"""
+EAGLE3 = {"config": {}, "train__objective": "eagle3", "draft": {"unroll": 3, "vocab_size": 40}}
 TAUGHT_PICTURES = """
     4 vision.ranks=1 teacher.ranks=1 pp=2 micro_batch=1
     4 tp=2 pp=2 vision.tp=2 shard=full micro_batch=1
@@ -214,6 +223,8 @@ RINGS = {
     "distill-fp32-chat": (TAUGHT, {"teacher": "experts", "chat": True}, EXACT),
     "distill-fp8": (MIXED, {"teacher": "llama", "train__precision": "fp8", "train__fp8_head": True}, FP8),
     "distill-pictures": (TAUGHT_PICTURES, {"teacher": None, "pictures": (QWEN3, 0.6)}, EXACT),
+    "eagle3-fp32-chat": (DRAFTS, EAGLE3 | {"teacher": "hybrid", "chat": True}, EXACT),
+    "eagle3-fp8": (SOME_DRAFTS, EAGLE3 | {"teacher": "deep", "train__precision": "fp8", "train__fp8_head": True}, FP8),
     "aware-nvfp4": (MIXED, {"student": ("deep", "nvfp4"), "teacher": "deep"}, ROUNDED),
     "aware-fp8-experts": (MIXED_EXPERTS, {"student": ("hybrid", "fp8")}, ROUNDED),
     "aware-weights-stacked": (MIXED_EXPERTS, {"student": ("stacked", "nvfp4-weights")}, ROUNDED),
@@ -294,7 +305,7 @@ def test_every_layout_of_a_ring_matches_one_process(ring, pool, documents, chat,
         teacher = models / name if (name := options.pop("teacher")) else tmp_path / "teacher"
         if not teacher.exists():
             archspan.train(None, run_settings(teacher, documents, **options, optimizer__lr=0.01))
-        options |= {"train__objective": "distill", "teacher__path": str(teacher)}
+        options = {"train__objective": "distill", "teacher__path": str(teacher)} | options
     layouts = [layout for layout in map(parse, table.strip().splitlines()) if layout[0] <= MOST_RANKS]
     steps = STEPS_EACH * (len(layouts) + 1)
     pool.run(1, archspan.train, None, measured_run(tmp_path / "alone", documents, steps, **options))

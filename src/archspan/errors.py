@@ -20,7 +20,7 @@ class InputError(ArchspanError):
 
 
 class GateMissed(ArchspanError):
-    """An evaluation ended, and its `result` is short of a gate. Every rank raises it."""
+    """A measurement ended, and its `result` is short of a gate. Every rank raises it."""
 
     status = 3
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from archspan import InputError
 from archspan.config.data import DataSettings
 from archspan.data import rows
-from archspan.data.prompts import read_prompts
+from archspan.data.prompts import Prompt, read_prompts
 from tests.data.reading import all_ids, as_bytes, opened, write_jsonl
 
 TEXTS = ["plain", 'a "quote", a comma; and\na second line', "naïve 日本語 🙂\u2028"]
@@ -184,7 +184,7 @@ def test_fields_name_other_columns(tmp_path):
 
 def test_prompts_come_from_lines_or_rows(tmp_path):
     (tmp_path / "a.txt").write_bytes(b"one\r\n\r\ntwo\r\nthree")
-    assert read_prompts(DataSettings(path=str(tmp_path / "a.txt"), limit=2)) == ["one", "two"]
+    assert read_prompts(DataSettings(path=str(tmp_path / "a.txt"), limit=2)) == [Prompt("one"), Prompt("two")]
     chat = [{"role": "system", "content": "no"}, {"role": "user", "content": "d"}]
     found = [
         {"prompt": "a"},
@@ -193,6 +193,7 @@ def test_prompts_come_from_lines_or_rows(tmp_path):
         {"messages": chat},
         {"question": "e", "answer": "no"},
     ]
-    assert read_prompts(DataSettings(path=str(write_jsonl(tmp_path / "a.jsonl", found)))) == list("abcde")
+    prompts = read_prompts(DataSettings(path=str(write_jsonl(tmp_path / "a.jsonl", found))))
+    assert [prompt.text for prompt in prompts] == list("abcde")
     with pytest.raises(InputError, match="line 1: this row has no prompt"):
         read_prompts(DataSettings(path=str(write_jsonl(tmp_path / "a.jsonl", [{"id": 1}]))))

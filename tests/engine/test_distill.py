@@ -11,8 +11,9 @@ from archspan.jobs.inputs import open_inputs
 from archspan.jobs.rendezvous import choose_device
 from archspan.nn import head
 from archspan.parallel.world import World
+from tests.generating import opened
 from tests.jobs.running import assert_identical, refusal
-from tests.quantized import CONFIGS, SCHEMES, config_of, files_of, opened, perplexity, quantize, same_bits
+from tests.quantized import CONFIGS, SCHEMES, config_of, files_of, perplexity, quantize, same_bits
 from tests.reference import gradients_of, loss_and_gradients, random_samples, save_reference
 from tests.small import GPU, column, run_settings, whole, worst
 

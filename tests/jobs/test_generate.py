@@ -4,9 +4,10 @@ import pytest
 import torch
 
 import archspan
+from archspan.jobs.generations import Generations
 from tests.jobs.running import refusal, train
 from tests.reference import save_reference
-from tests.small import QWEN3
+from tests.small import GPU, QWEN3
 
 
 @pytest.fixture
@@ -75,3 +76,38 @@ def test_bad_input_is_refused_by_its_key(generate, tmp_path):
     assert "out: cannot write" in refusal(generate, generate__prompt="a", out=tmp_path / "model/config.json")
     (tmp_path / "model/chat_template.jinja").unlink()
     assert "generate.chat" in refusal(generate, generate__prompt="a", generate__chat=True)
+
+
+def test_neither_the_batch_nor_the_ranks_nor_a_stop_changes_sampled_answers(generate, pool, tmp_path, monkeypatch):
+    (tmp_path / "prompts.jsonl").write_text("".join(json.dumps({"turns": ["ab" * n]}) + "\n" for n in range(1, 8)))
+    run = {"data.path": tmp_path / "prompts.jsonl", "generate.temperature": 1, "ranks": 1}
+    expected = generate(**run, generate__chat=True, generate__batch=1)
+
+    add, added = Generations.add, []
+
+    def add_three(self, index, answer):
+        if len(added) == 3:
+            raise KeyboardInterrupt
+        added.append(add(self, index, answer._replace(text="kept")) or index)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Generations, "add", add_three)
+        generate(**run, generate__batch=2, out=tmp_path / "out")
+    run |= {
+        "model.path": tmp_path / "model",
+        "generate.max_tokens": 6,
+        "train.precision": "fp32",
+        "out": tmp_path / "out",
+    }
+    texts = pool.run(3, archspan.generate, None, run)[0]
+    assert texts == ["kept" if index in added else text for index, text in enumerate(expected)]
+    assert [row["text"] for row in rows(tmp_path / "out")] == texts
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["generate.json", "generations.jsonl"]
+
+
+def test_one_prompt_is_shown_as_it_grows(generate, monkeypatch):
+    pieces = []
+    monkeypatch.setattr("builtins.print", lambda text, **_: pieces.append(text))
+    (text,) = generate(generate__prompt="one")
+    assert "".join(pieces) == f"one{text}"
+    assert len(pieces) == (1 if GPU else 6)

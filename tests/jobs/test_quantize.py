@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 import archspan
 from archspan.parallel.buffer import Buffer
+from tests.generating import opened, our_logits
 from tests.jobs.running import refusal
 from tests.pictures import save_halves, write_captions
 from tests.quantized import (
@@ -17,8 +18,6 @@ from tests.quantized import (
     config_of,
     files_of,
     on_text,
-    opened,
-    our_logits,
     perplexity,
     quantize,
     quantizing,

@@ -4,15 +4,10 @@ import pytest
 import torch
 
 import archspan
-from archspan.checkpoint.model import open_model
 from archspan.config.load import load_settings
-from archspan.config.schema import ModelSettings
 from archspan.data.tokenizer import load_tokenizer
-from archspan.engine.decoding import Decoding
 from archspan.jobs.inputs import open_inputs
-from archspan.jobs.rendezvous import choose_device
-from archspan.nn.context import CachedContext
-from archspan.parallel.world import World
+from tests.generating import our_logits
 from tests.reference import (
     as_in_files,
     gradients_of,
@@ -101,12 +96,11 @@ def reference(request, tmp_path):
 
 
 def test_logits_agree_in_one_pass_and_through_the_cache(reference, tmp_path):
-    model, tokens = open_model(ModelSettings(path=str(tmp_path / "model")), 0), list(range(0, 250, 5))
-    decoding = Decoding(model.decoder, model.weights(), torch.float32, World(choose_device(0)))
-    expected, context = reference(torch.tensor([tokens])).logits[0], CachedContext()
-    assert distance(decoding.logits(tokens, CachedContext(), last=50), expected) < 1e-4
-    parts = [decoding.logits(part, context, last=len(part)) for part in (tokens[:20], tokens[20:21], tokens[21:])]
-    assert distance(torch.cat(parts), expected) < 1e-4
+    tokens = list(range(0, 250, 5))
+    for steps in ((), (1, 29), (1, 1, 47)):
+        assert (
+            distance(our_logits(tmp_path / "model", tokens, steps), reference(torch.tensor([tokens])).logits[0]) < 1e-4
+        )
 
 
 @pytest.mark.parametrize("lengths", [[(64,)] * 3, [(20, 1, 30), (64,), (7,)]], ids=["whole", "packed"])
@@ -157,3 +151,10 @@ def test_greedy_text_agrees(reference, tmp_path):
     settings = {"model.path": tmp_path / "model", "model.tokenizer": "bytes", "train.precision": "fp32"}
     (text,) = archspan.generate(None, settings | {"generate.prompt": prompt, "generate.max_tokens": 30})
     assert prompt + text == tokenizer.decode(tokens, skip_special_tokens=True)
+
+    prompts = ["O", "Once there was a very long prompt", "Two", prompt]
+    (tmp_path / "prompts.txt").write_text("\n".join(prompts))
+    batch = {"data.path": tmp_path / "prompts.txt", "ranks": 1, "generate": {"max_tokens": 8, "batch": 3}}
+    for own, text in zip(prompts, archspan.generate(None, settings | batch), strict=True):
+        tokens = reference.generate(**tokenizer(own, return_tensors="pt"), max_new_tokens=8, do_sample=False)[0]
+        assert own + text == tokenizer.decode(tokens, skip_special_tokens=True)

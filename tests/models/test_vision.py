@@ -9,11 +9,8 @@ from archspan import InputError
 from archspan.checkpoint.model import open_model
 from archspan.config.schema import ModelSettings
 from archspan.data.sample import IGNORED, Image, Sample
-from archspan.engine.decoding import Decoding
-from archspan.jobs.rendezvous import choose_device
 from archspan.models.config import decoder_of, overridden
-from archspan.nn.context import CachedContext
-from archspan.parallel.world import World
+from tests.generating import opened, our_logits
 from tests.reference import gradients_of, loss_and_gradients, open_engine
 from tests.small import ENCODER, GRANITE_MOE, LLAMA, QWEN3, distance, worst
 
@@ -65,14 +62,8 @@ def logits_of(model, sample):
 
 
 def test_logits_agree_in_one_pass_and_through_the_cache(reference, tmp_path):
-    model = open_model(ModelSettings(path=str(tmp_path)), 0)
-    sample, context = sample_with(model.decoder.vision, [2, 1], 0), CachedContext()
-    decoding, tokens = (
-        Decoding(model.decoder, model.weights(), torch.float32, World(choose_device(0))),
-        sample.tokens.tolist(),
-    )
-    first = decoding.logits(tokens[:-3], context, len(tokens) - 3, sample.images)
-    assert distance(torch.cat([first, decoding.logits(tokens[-3:], context, 3)]), logits_of(reference, sample)) < 1e-4
+    sample = sample_with(opened(tmp_path).decoder.vision, [2, 1], 0)
+    assert distance(our_logits(tmp_path, sample.tokens, (1, 2), sample.images), logits_of(reference, sample)) < 1e-4
 
 
 def test_loss_and_gradients_agree(reference, tmp_path):

@@ -13,7 +13,7 @@ from archspan.checkpoint.model import open_model
 from archspan.config.load import load_settings
 from archspan.config.schema import ModelSettings
 from archspan.nn.block import Parts
-from archspan.nn.context import CachedContext
+from archspan.nn.cached import Cache, CachedContext
 from archspan.nn.dispatch import through_experts
 from archspan.parallel.group import Group
 from archspan.parallel.pipeline import balance
@@ -111,8 +111,10 @@ def test_every_row_reaches_each_of_its_experts_however_uneven_the_loads(rows, co
         assert owner[: segments.bounds[-1]].equal(torch.arange(count).repeat_interleave(segments.bounds.diff()).int())
         return x * (weights * (owner + 1))[:, None]
 
-    generator, context = torch.Generator().manual_seed(0), CachedContext()
-    context.advance(torch.zeros(rows))
+    generator, context = (
+        torch.Generator().manual_seed(0),
+        CachedContext(Cache(1, rows), torch.zeros(1, rows), torch.zeros(1)),
+    )
     chosen = torch.rand(1 if all_alike else rows, count, generator=generator).argsort()[:, :each].expand(rows, -1)
     x, weights = torch.randn(rows, 3, generator=generator), torch.rand(chosen.shape, generator=generator)
     result = through_experts(x, chosen, weights, experts, count, None, Group(), False, context)

@@ -9,8 +9,9 @@ import torch
 
 import archspan
 from archspan.data.indexed import IndexedWriter
+from tests.generating import opened
 from tests.jobs.running import ROOT
-from tests.quantized import CONFIGS, SCHEMES, config_of, files_of, opened, perplexity, quantizing, same_bits
+from tests.quantized import CONFIGS, SCHEMES, config_of, files_of, perplexity, quantizing, same_bits
 from tests.reference import save_reference
 
 TOKENS = np.random.default_rng(0).integers(256, size=8 * 40 + 1)

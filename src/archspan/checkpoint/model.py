@@ -21,6 +21,7 @@ from archspan.errors import InputError
 from archspan.hub import model_folder
 from archspan.models import Decoder
 from archspan.models.config import Fields, decoder_of, overridden, read_fields
+from archspan.models.eagle3 import Draft
 from archspan.models.quantized import quantization_for
 from archspan.models.vision import Vision
 from archspan.parallel.boxes import Box
@@ -76,6 +77,8 @@ class StoredModel:
         return Renamed(files, lambda name: name if name in names else None)
 
     def _usually_named(self, tensors: Tensors) -> Tensors:
+        if isinstance(self.decoder, Draft):  # the mask follows from `d2t`, and the embedding is the target's
+            return Renamed(tensors, lambda name: None if name in ("t2d", "embed_tokens.weight") else name)
         return Renamed(tensors, self.decoder.vision.usual_name) if self.decoder.vision else tensors
 
     def _open(self, origin: Origin, hosts: Group | None, key: str = "model.path") -> Tensors:

@@ -76,6 +76,18 @@ class Random:
         return self._weights[box.name][1].initial(box, self._seed, device)
 
 
+class Given:
+    """Tensors in memory."""
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        self._tensors = tensors
+        self.shapes: Mapping[str, tuple[int, ...]] = {name: tuple(own.shape) for name, own in tensors.items()}
+
+    def read(self, box: Box, device: torch.device = CPU) -> Tensor:
+        whole = Box.all_of(box.name, box.whole)
+        return whole.select(self._tensors[box.name].view(whole.shape), box).to(device)
+
+
 class Merged:
     """A model with a LoRA adapter added into its weights."""
 

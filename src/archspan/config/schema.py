@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from archspan.config.data import DataSettings
+from archspan.config.generate import DraftSettings, GenerateSettings
 from archspan.config.quantize import EvalSettings, QuantizeSettings
 from archspan.config.section import Section
 from archspan.errors import InputError
@@ -35,7 +36,7 @@ class ModelSettings(Section):
 
 class TrainSettings(Section):
     objective: str = "next_token"
-    """What the loss measures: `next_token`, or `distill`, the KL divergence from `[teacher]`."""
+    """What the loss measures: `next_token`; `distill`, the KL divergence from `[teacher]`; or `eagle3`, a draft's."""
     steps: NonNegativeInt | None = None
     """The run's length in steps."""
     epochs: PositiveFloat | None = None
@@ -186,6 +187,8 @@ class TeacherSettings(Section):
     """A hub id, model folder, run folder or checkpoint. It must share the model's tokenizer."""
     revision: str | None = None
     """A branch, tag or commit on the hub."""
+    states: str | None = None
+    """For `eagle3`: a folder to write its hidden states to once, and then read them from."""
 
 
 class ExportSettings(Section):
@@ -195,19 +198,6 @@ class ExportSettings(Section):
     """Write a LoRA run's adapter for PEFT, instead of the merged model."""
     shard_gib: PositiveFloat = 2.0
     """The size of a weights file, which is also the memory that exporting takes."""
-
-
-class GenerateSettings(Section):
-    prompt: str | None = None
-    """The text to complete. Default: the prompts in `data.path`."""
-    chat: bool = False
-    """Put each prompt to the model as a user's turn, under its chat template."""
-    max_tokens: PositiveInt = 128
-    """New tokens for each prompt."""
-    images: tuple[str, ...] = ()
-    """Files that come before each prompt, for a vision-language model."""
-    temperature: NonNegativeFloat = 0.0
-    """0 is greedy."""
 
 
 class LogSettings(Section):
@@ -239,6 +229,7 @@ class Settings(Section):
     checkpoint: CheckpointSettings = CheckpointSettings()
     lora: LoraSettings | None = None
     teacher: TeacherSettings = TeacherSettings()
+    draft: DraftSettings = DraftSettings()
     quantize: QuantizeSettings | None = None
     eval: EvalSettings = EvalSettings()
     export: ExportSettings = ExportSettings()

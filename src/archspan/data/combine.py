@@ -17,6 +17,12 @@ def split(source: Source, fraction: float) -> tuple[Source, Source]:
     return Part(source, range(cut)), Part(source, range(cut, len(source)))
 
 
+def spread_over(length: int, most: int) -> list[int]:
+    """At most so many of a source's indices, evenly apart."""
+    count = min(length, most)
+    return [index * length // count for index in range(count)]
+
+
 def require_in_vocabulary(lowest: int, highest: int, vocab_size: int, name: str) -> None:
     if lowest < 0 or highest >= vocab_size:
         raise InputError(

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from archspan.config.data import DataSettings
 from archspan.data.documents import Columns, as_list, as_message, as_text, user_turn
@@ -11,7 +12,13 @@ from archspan.data.rows import Row
 from archspan.errors import InputError
 
 
-def read_prompts(data: DataSettings) -> list[str]:
+class Prompt(NamedTuple):
+    text: str
+    is_turn: bool = False  # of a user, as opposed to the start of a text
+    category: str | None = None
+
+
+def read_prompts(data: DataSettings) -> list[Prompt]:
     """A text file's lines, or each row's prompt, first user's turn or text."""
     location = only_location(data, "generate")
     if not isinstance(corpus := find_files(location), Corpus):
@@ -23,9 +30,9 @@ def read_prompts(data: DataSettings) -> list[str]:
     return prompts
 
 
-def _prompts(row: Row, columns: Columns) -> list[str]:
+def _prompts(row: Row, columns: Columns) -> list[Prompt]:
     if isinstance(row.value, Iterator):
-        return [line for line in "".join(row.value).split("\n") if line.strip()]
+        return [Prompt(line) for line in "".join(row.value).split("\n") if line.strip()]
     found, where = columns.of(row), row.where
     if found.get("image"):
         raise InputError(f"{where}: this row has an image, and a file's prompts are text. Name it in generate.images.")
@@ -40,4 +47,6 @@ def _prompts(row: Row, columns: Columns) -> list[str]:
         prompt = as_text(found.get("text", found.get("input", "")), "the text", where)
     if not prompt.strip():
         raise InputError(f"{where}: this row has no prompt. Remove it, or name its column with data.fields.prompt.")
-    return [prompt]
+    category = row.value.get("category") if isinstance(row.value, dict) else None
+    is_turn = any(found.get(column) for column in ("prompt", "messages", "turns"))
+    return [Prompt(prompt, is_turn, category if isinstance(category, str) else None)]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -35,6 +35,7 @@ class Sample:
     images: tuple[Image, ...] = ()  # in the order of their tokens
     stem: Stem | None = None
     asked: np.ndarray | None = None  # [n, 3] in place of targets: a row, a token to score there, and the sum it joins
+    states: Any = None  # a target's stored hidden states, once they have been read
 
 
 class Source(Protocol):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from pathlib import Path
 
 import torch
 
@@ -11,17 +12,20 @@ from archspan.checkpoint.tensors import Random, Renamed, Tensors
 from archspan.config.rules import Placement
 from archspan.config.schema import Settings
 from archspan.engine.batch import Batch, Loader
+from archspan.engine.drafting import DraftTower, Target
 from archspan.engine.loads import Loads
 from archspan.engine.memory import Needs, default_fp8_copies, estimate, gradient_dtype
 from archspan.engine.objectives import OBJECTIVES
 from archspan.engine.optimizer import Optimizer
 from archspan.engine.runner import Runner
 from archspan.engine.stages import Stages, Storage
+from archspan.engine.states import StateReader
 from archspan.engine.teacher import Teacher, TeachersEncoder, as_teacher
 from archspan.engine.totals import Totals
 from archspan.engine.tower import LanguageModel, Tower
 from archspan.engine.vision import VisionTower
 from archspan.models import Decoder
+from archspan.models.eagle3 import Draft
 from archspan.nn.block import Parts
 from archspan.nn.matmul import Fp8Matmul, Matmul
 from archspan.parallel.boxes import Box
@@ -37,8 +41,17 @@ def towers_of(
     decoder: Decoder, settings: Settings, placement: Placement, device: torch.device, teacher: Decoder | None = None
 ) -> list[Tower]:
     layout, full, towers, taught = settings.layout, settings.layout.shard == "full", list[Tower](), None
+    parts = _parts(settings, partial(estimate, decoder, placement, settings, teacher), device)
     if teacher is not None and (own := placement.of_teacher):
         first = placement.language_ranks if layout.teacher.ranks else 0
+        if isinstance(decoder, Draft):
+            draft = DraftTower(decoder, teacher, mesh_of(placement), parts, settings.draft.unroll, device)
+            if states := settings.teacher.states:
+                return [
+                    StateReader(teacher, draft.mesh, Path(states), DTYPES[settings.train.precision or "fp32"]),
+                    draft,
+                ]
+            return [Target(teacher, mesh_of(own, first), decoder.taps(teacher)), draft]
         towers += (
             [TeachersEncoder(teacher.vision, Mesh(dp=own.ranks, first=first, full=full))] if teacher.vision else []
         )
@@ -47,7 +60,6 @@ def towers_of(
         pp, tp, first = layout.vision.pp, layout.vision.tp, placement.ranks - (layout.vision.ranks or placement.ranks)
         mesh = Mesh(pp, placement.vision_ranks // (pp * tp), tp=tp, first=first, full=full)
         towers.append(VisionTower(decoder.vision, mesh, settings.frozen))
-    parts = _parts(settings, partial(estimate, decoder, placement, settings, teacher), device)
     return [*towers, LanguageModel(decoder, mesh_of(placement), parts, taught)]
 
 
@@ -119,9 +131,12 @@ class Engine:
 
     def gradient(self, batch: Batch, label: str, flags: Callable[[], Sequence[bool]] = tuple) -> Totals:
         """Queues a step's passes. `flags` is asked after them, so that what it says is fresh."""
+        (main := self.stages.all[-1].tower).clear()
         loss, squared_norm = self.runner.run(batch, True, label), self.optimizer.squared_norm()
         self._world.doing = label, "the sum of loss and gradient norm"
-        return Totals(loss, squared_norm, flags(), self.loads.summary(), self._world)
+        return Totals(
+            loss, squared_norm, flags(), self.loads.summary() | main.figures(self._world.devices), self._world
+        )
 
     def update(self, lr: float, norm: torch.Tensor, number: int) -> None:
         """Queues it. Nothing changes if the gradient's norm is not finite. `number` counts from 1."""

@@ -12,6 +12,7 @@ from archspan.config.load import updated
 from archspan.config.rules import Placement
 from archspan.config.schema import Settings
 from archspan.models import Decoder
+from archspan.models.eagle3 import Draft
 from archspan.models.vision import Vision
 from archspan.nn.block import FROZEN, Parts
 from archspan.nn.layer import Layer
@@ -19,6 +20,7 @@ from archspan.nn.layer import Layer
 RESERVE = 7 * 2**30  # a chunk of logits, one layer's backward pass, CUDA's and NCCL's own, and fragments
 ENOUGH_ROWS = {"cuda": 32768, "cpu": 4096}  # more in one pass gain nothing
 FORWARD_ROWS = {"cuda": 16384, "cpu": 2048}  # likewise without a backward pass
+SLOTS = {"cuda": 256, "cpu": 32}  # sequences that are generated at a time
 MICROS_PER_STAGE = 4  # fewer leave a pipeline's bubble above a fifth
 LONGEST_BF16_SUM = 128  # micro-batches; at 1,024 the later ones are rounded away, and a gradient is 10% short
 
@@ -50,11 +52,11 @@ def gradient_dtype(settings: Settings, dp: int) -> torch.dtype:
 
 def estimate(decoder: Decoder, placement: Placement, settings: Settings, teacher: Decoder | None = None) -> Needs:
     """From the models as they are declared, which takes no memory."""
-    needs = _language_needs(decoder, placement, settings)
+    needs = (_draft_needs if isinstance(decoder, Draft) else _language_needs)(decoder, placement, settings)
     if decoder.vision is not None:
         encoder = _encoder_needs(decoder.vision, settings, 4 if settings.train.precision == "fp32" else 2)
         needs = Needs(*map(max if placement.layout.vision.ranks else operator.add, needs, encoder))
-    if teacher is not None and (own := placement.of_teacher):
+    if teacher is not None and not settings.teacher.states and (own := placement.of_teacher):
         precision = "fp32" if settings.train.precision == "fp32" else "bf16"
         frozen = {"model.freeze": [*FROZEN.frozen], "train.precision": precision, "train.recompute": "full"}
         taught = estimate(teacher, own, updated(settings, frozen))
@@ -98,6 +100,15 @@ def _language_needs(decoder: Decoder, placement: Placement, settings: Settings) 
     return Needs(held, matrices * (fp8 and not released), sequence * (1.5 if rounds_inputs else 1))
 
 
+def _draft_needs(decoder: Decoder, placement: Placement, settings: Settings) -> Needs:
+    """As if its state were not sharded. It has the target's embedding and head beside its own weights."""
+    sizes, ways, size = decoder.sizes, placement.layout.tp, 4 if settings.train.precision == "fp32" else 2
+    own = sum(math.prod(weight.local_shape) for weight in decoder.every_weight())
+    row = 12 * sizes.hidden + 4 * sizes.heads * sizes.head_dim + 3 * sizes.mlps["intermediate_size"]
+    sequence = size * row * settings.draft.unroll * settings.data.seq_len / (ways * placement.layout.cp)
+    return Needs((20 * own + size * sizes.vocabulary * sizes.hidden) / ways, own / ways, sequence)
+
+
 def _encoder_needs(vision: Vision, settings: Settings, size: int) -> Needs:
     """As if a sequence were all images, and the state were not sharded."""
     blocks, layout = vision.blocks(Parts(frozen=settings.frozen)), settings.layout.vision
@@ -127,3 +138,14 @@ def default_micro_batch(
 def default_fp8_copies(needs: Needs, settings: Settings, device: torch.device) -> int:
     spare = capacity(device) - needs.state - (settings.train.micro_batch or 1) * needs.sequence
     return next((copies for copies in (2, 1) if copies * needs.fp8_copy <= spare), 0)
+
+
+def default_slots(decoder: Decoder, positions: int, drafted: int, device: torch.device) -> int:
+    """The sequences to generate at a time, once the weights are loaded. Every layer is taken to be of both kinds."""
+    if device.type != "cuda":
+        return SLOTS["cpu"]
+    sizes, mamba = decoder.sizes, decoder.sizes.mamba
+    state = 4 * mamba.heads * mamba.head_dim * mamba.state * (drafted + 2) if mamba else 0
+    slot = (sizes.layers + 1) * (4 * positions * sizes.kv_heads * sizes.head_dim + state)
+    slot += 16 * sizes.vocabulary * (drafted + 1)
+    return max(1, min(SLOTS["cuda"], int((capacity(device) - torch.cuda.memory_allocated(device)) / slot)))

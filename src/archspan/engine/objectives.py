@@ -15,6 +15,7 @@ def next_token(scores: Scores) -> Tensor:
     return scores.normalizer - scores.target
 
 
+@OBJECTIVES.register("eagle3")
 @OBJECTIVES.register("distill")
 def distill(scores: Scores) -> Tensor:
     return cast(Tensor, scores.divergence)

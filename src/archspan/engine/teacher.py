@@ -33,7 +33,7 @@ class Teacher(LanguageModel):
         """The same words as in the student's. A larger vocabulary's other rows are padding, and are left out."""
         box = cast(Head, self.decoder.blocks(FROZEN)[-1]).weight.boxes[0]
         weight = Weight([replace(box, rows=students.boxes[0].rows)], sliced=True, rows=students.local_shape[0])
-        _adopt([weight])
+        adopt([weight])
         return weight
 
 
@@ -48,11 +48,11 @@ class TeachersEncoder(VisionTower):
 
 
 def _adopted(blocks: list[Block]) -> list[Block]:
-    _adopt(dict.fromkeys(weight for block in blocks for weight in block.weights()))
+    adopt(dict.fromkeys(weight for block in blocks for weight in block.weights()))
     return blocks
 
 
-def _adopt(weights: Iterable[Weight]) -> None:
+def adopt(weights: Iterable[Weight]) -> None:
     for weight in weights:
         weight.module, weight.requires_grad = "teacher", False
         weight.boxes = tuple(replace(box, name=as_teacher(box.name)) for box in weight.boxes)

@@ -59,6 +59,13 @@ class Tower(ABC):
         """Begins any slow work on a sample that this rank is going to feed in, a step ahead."""
         return sample
 
+    def clear(self) -> None:  # noqa: B027
+        """Before a training step."""
+
+    def figures(self, ranks: Group) -> dict[str, torch.Tensor]:
+        """Its own metrics of that step, over all `ranks`."""
+        return {}
+
     @abstractmethod
     def context(self, share: Share, cp: Group, device: torch.device) -> Context:
         """For this rank's part of a micro-batch."""
@@ -66,6 +73,7 @@ class Tower(ABC):
 
 class LanguageModel(Tower):
     name = "language"
+    packed: type[PackedContext] = PackedContext
 
     def __init__(self, decoder: Decoder, mesh: Mesh, parts: Parts, teacher: "Teacher | None" = None) -> None:
         self.decoder, self.mesh, self.parts, self.teacher = decoder, mesh, parts, teacher
@@ -94,7 +102,7 @@ class LanguageModel(Tower):
         if any(sample.stem for sample in share.samples):
             context: PackedContext = ForkedContext(on_device[0], on_device[1], documents, starts, cp, self._stems)
         else:
-            context = PackedContext(on_device[0], on_device[1], lengths, starts, cp)
+            context = self.packed(on_device[0], on_device[1], lengths, starts, cp)
         context.targets, context.loss_scale, context.counted = on_device[2], share.loss_scale, None
         weights = np.append(1 / (sizes * share.step_tokens), 0).astype(np.float32)
         context.samples, context.sample_weights = on_device[3], sent(weights, device)

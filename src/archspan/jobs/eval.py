@@ -24,7 +24,7 @@ from archspan.jobs.run_folder import writing_to
 from archspan.jobs.scoreboard import gates, missed, show
 from archspan.jobs.sidecars import as_json
 from archspan.jobs.tasks import TASKS, Task
-from archspan.jobs.teacher import open_teacher, teacher_weights
+from archspan.jobs.teacher import open_teacher, require_no_draft, teacher_weights
 from archspan.jobs.watch import patiently
 from archspan.nn.block import FROZEN
 from archspan.parallel.world import World
@@ -60,7 +60,7 @@ def _prepared(settings: Settings, ranks: int, per_node: int) -> Iterator[_Inputs
 
 def _open(settings: Settings, ranks: int, per_node: int) -> _Inputs:
     model, name = open_finished_model(settings.model, settings.seed), settings.eval.reference
-    as_quantized(model, settings)
+    as_quantized(require_no_draft(model), settings)
     reference = open_teacher(name, None, "eval.reference", model) if name else None
     placement = placed(model, reference, settings, ranks, per_node)
     return _Inputs(model, reference, placement, TASKS[settings.eval.task](model, settings))

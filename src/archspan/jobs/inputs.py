@@ -12,6 +12,7 @@ from archspan.checkpoint.model import StoredModel, continued_model, find_checkpo
 from archspan.checkpoint.store import STORES, FolderStore
 from archspan.checkpoint.tensors import Tensors
 from archspan.config.course import Course, with_defaults
+from archspan.config.generate import DraftSettings
 from archspan.config.load import updated
 from archspan.config.nearest import check_layout
 from archspan.config.rules import Placement
@@ -23,7 +24,7 @@ from archspan.engine.objectives import OBJECTIVES
 from archspan.errors import InputError
 from archspan.hub import model_folder
 from archspan.jobs.resume import check_fork, check_same_course, check_same_run, check_same_teacher
-from archspan.jobs.teacher import open_teacher
+from archspan.jobs.teacher import check_draft, new_draft, open_teacher, require_no_draft
 from archspan.models import Decoder
 from archspan.nn.block import Parts
 from archspan.parallel.group import Group
@@ -89,6 +90,7 @@ class Inputs:
 def open_inputs(settings: Settings, ranks: int | None = None, per_node: int = 1) -> Inputs:
     """With `ranks`, the layout is checked too, and before anything slow."""
     settings = with_absolute_paths(settings)
+    _check_objective(settings)
     resumed = _newest_whole(store_of(settings))[0] if settings.out else None
     forked = unquantized = None
     if resumed:
@@ -99,6 +101,8 @@ def open_inputs(settings: Settings, ranks: int | None = None, per_node: int = 1)
             raise InputError(f"train.fork: {settings.train.fork} is neither a run folder nor a checkpoint.")
         model = continued_model(forked, settings.model, settings.model.config)
         check_fork(forked, settings, model)
+    elif settings.train.objective == "eagle3" and settings.teacher.path and not settings.model.path:
+        model = new_draft(settings)
     else:
         model = open_model(settings.model, settings.seed)
         if settings.quantize and model.decoder.quantization is None:
@@ -106,7 +110,6 @@ def open_inputs(settings: Settings, ranks: int | None = None, per_node: int = 1)
         elif as_quantized(model, settings) is not model:
             raise InputError("quantize.flavor is not the model's. Unset it, and give it to `archspan export` instead.")
 
-    OBJECTIVES.find(settings.train.objective, "train.objective")
     teacher = _teacher_of(settings, model)
     if resumed:
         check_same_teacher(resumed, teacher)
@@ -215,6 +218,7 @@ def with_absolute_paths(settings: Settings) -> Settings:
         "model.path": settings.model.path,
         "model.vision": settings.model.vision,
         "teacher.path": settings.teacher.path,
+        "teacher.states": settings.teacher.states,
         "train.fork": settings.train.fork,
         "out": settings.out,
     }
@@ -222,7 +226,11 @@ def with_absolute_paths(settings: Settings) -> Settings:
         given["model.tokenizer"] = settings.model.tokenizer
     paths = {key: Path(name).expanduser() for key, name in given.items() if name}
     # What the other keys name may be a hub id instead.
-    changes = {key: str(path.resolve()) for key, path in paths.items() if path.exists() or key in ("out", "train.fork")}
+    changes = {
+        key: str(path.resolve())
+        for key, path in paths.items()
+        if path.exists() or key in ("out", "train.fork", "teacher.states")
+    }
     return updated(settings, changes).model_copy(update={"data": absolute_paths(settings.data)})
 
 
@@ -243,15 +251,32 @@ def _newest_whole(store: FolderStore, hosts: Group | None = None) -> tuple[Check
     return None, damage
 
 
-def _teacher_of(settings: Settings, model: StoredModel) -> StoredModel | None:
+def _check_objective(settings: Settings) -> None:
     objective, teacher = settings.train.objective, settings.teacher
-    if teacher.path is None:
-        if objective == "distill":
-            raise InputError('train.objective = "distill" needs a model in teacher.path.')
+    OBJECTIVES.find(objective, "train.objective")
+    if teacher.path is None and objective in ("distill", "eagle3"):
+        raise InputError(f'train.objective = "{objective}" needs a model in teacher.path.')
+    if teacher.path is not None and objective == "next_token":
+        raise InputError('teacher.path is set, but train.objective = "next_token". Set it to "distill" or "eagle3".')
+    if objective != "eagle3" and (teacher.states or settings.draft != DraftSettings()):
+        raise InputError('[draft] and teacher.states are for train.objective = "eagle3". Set that, or unset them.')
+    if objective == "eagle3" and (settings.lora or settings.quantize or settings.model.vision):
+        raise InputError("A draft learns in full. Unset [lora], [quantize] and model.vision.")
+    if objective == "eagle3" and settings.model.path and (settings.draft.vocab_size or settings.draft.layers):
+        raise InputError("draft.vocab_size and draft.layers shape a new draft, but model.path names one. Unset them.")
+    if teacher.states and settings.layout.teacher.ranks:
+        raise InputError("layout.teacher.ranks would idle once teacher.states is written. Unset one of them.")
+
+
+def _teacher_of(settings: Settings, model: StoredModel) -> StoredModel | None:
+    if not (drafts := settings.train.objective == "eagle3"):
+        require_no_draft(model)
+    if settings.teacher.path is None:
         return None
-    if objective == "next_token":
-        raise InputError('teacher.path is set, but train.objective = "next_token". Set it to "distill".')
-    return open_teacher(teacher.path, teacher.revision, "teacher.path", model)
+    teacher = open_teacher(settings.teacher.path, settings.teacher.revision, "teacher.path", model)
+    if drafts:
+        check_draft(model, teacher, "model.path")
+    return teacher
 
 
 def _check_modules(settings: Settings, model: StoredModel) -> None:

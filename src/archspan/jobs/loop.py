@@ -10,6 +10,7 @@ from archspan.checkpoint.manifest import RunState
 from archspan.checkpoint.saver import Saver
 from archspan.config.course import Course
 from archspan.config.load import as_table
+from archspan.data.combine import spread_over
 from archspan.data.sample import Source
 from archspan.engine.batch import Batch
 from archspan.engine.engine import Engine
@@ -98,9 +99,8 @@ class Loop:
 
     def mean_loss(self, source: Source) -> float:
         train = self.settings.train
-        count = min(len(source), train.validation_samples)
-        numbers = [index * len(source) // count for index in range(count)]
-        steps = (numbers[start : start + train.global_batch] for start in range(0, count, train.global_batch))
+        numbers = spread_over(len(source), train.validation_samples)
+        steps = (numbers[start : start + train.global_batch] for start in range(0, len(numbers), train.global_batch))
         return self.engine.mean_loss(self.engine.loader.batches(source.__getitem__, steps))
 
     def save(self) -> None:

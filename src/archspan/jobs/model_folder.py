@@ -16,7 +16,7 @@ from archspan.checkpoint.manifest import Origin
 from archspan.checkpoint.model import StoredModel, find_checkpoint, settings_of
 from archspan.checkpoint.quantized import Packed
 from archspan.checkpoint.saver import write_tensors
-from archspan.checkpoint.tensors import Overlaid, Tensors, whole_tensors
+from archspan.checkpoint.tensors import Given, Overlaid, Tensors, whole_tensors
 from archspan.config.schema import Settings
 from archspan.engine.engine import DTYPES
 from archspan.engine.memory import peak_bytes
@@ -24,6 +24,7 @@ from archspan.errors import InputError, RunError
 from archspan.jobs.run_folder import writing_to
 from archspan.jobs.sidecars import as_json, config_files, tokenizer_files
 from archspan.models.config import with_dtype
+from archspan.models.eagle3 import Draft
 from archspan.models.quantized import readers_of
 from archspan.parallel.boxes import Box
 from archspan.parallel.world import World
@@ -63,6 +64,11 @@ def plan_of(model: StoredModel, weights: Tensors, packed: Tensors | None, settin
     if packed is not None:
         own = packed.dtypes if isinstance(packed, Packed) else {n: _stored_dtype(packed, n) for n in packed.shapes}
         dtypes |= sorted(own.items())
+    if isinstance(model.decoder, Draft):
+        offsets = weights.read(Box.all_of("d2t", weights.shapes["d2t"]))[:, 0].long()
+        mask = torch.zeros(model.decoder.sizes.vocabulary, dtype=torch.bool)
+        mask[offsets + torch.arange(len(offsets))] = True
+        weights, dtypes = Overlaid(Given({"t2d": mask}), weights), dtypes | {"d2t": torch.int64, "t2d": torch.bool}
     source = weights if packed is None else Overlaid(packed, weights)
     sizes = {name: math.prod(source.shapes[name]) * dtype.itemsize for name, dtype in dtypes.items()}
     shards = _shards(sizes, min(settings.export.shard_gib * 2**30, sum(sizes.values()) / ranks))

@@ -25,6 +25,7 @@ from archspan.jobs.inputs import LazyTokenizer, data_for, placed, precision_of
 from archspan.jobs.launch import launch
 from archspan.jobs.model_folder import STAGING, claimed, plan_of, write_folder
 from archspan.jobs.progress import counting
+from archspan.jobs.teacher import require_no_draft
 from archspan.jobs.watch import patiently
 from archspan.models import Decoder
 from archspan.parallel.world import World
@@ -80,7 +81,7 @@ def _open(settings: Settings, ranks: int, per_node: int) -> _Inputs:
             f"model.path is in {original.decoder.quantization.scheme.format} already. Start from the unquantized "
             "model; `archspan export` with quantize.flavor changes only the files."
         )
-    quantized = original.quantized(options)
+    quantized = require_no_draft(original).quantized(options)
     placed(quantized, None, settings, None, per_node)
     placed(original, None, settings, ranks, per_node)  # calibration cuts no matrix, so the scales' rule does not apply
     if not _needs_data(quantized.decoder, options):

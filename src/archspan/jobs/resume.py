@@ -12,8 +12,17 @@ from archspan.errors import InputError
 from archspan.models.config import read_fields
 from archspan.quant.description import FIELD
 
-OF_THE_TENSORS = ("optimizer.name", "lora.rank", "lora.scale", "lora.targets", "frozen", "quantize")
-OF_THE_RUN = (*OF_THE_TENSORS, "seed", "data.seq_len", "train.objective")
+OF_THE_TENSORS = (
+    "optimizer.name",
+    "lora.rank",
+    "lora.scale",
+    "lora.targets",
+    "frozen",
+    "quantize",
+    "draft.vocab_size",
+    "draft.layers",
+)
+OF_THE_RUN = (*OF_THE_TENSORS, "seed", "data.seq_len", "train.objective", "draft.unroll")
 OF_THE_SCHEDULE = (
     *(f"train.{key}" for key in LENGTH_KEYS),
     *(f"optimizer.{key}" for key in ("lr", "schedule", "min_lr", "warmup_steps", "decay_steps")),

@@ -3,18 +3,21 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from archspan.checkpoint.manifest import Origin
 from archspan.checkpoint.model import StoredModel, open_finished_model
 from archspan.checkpoint.tensors import Tensors
-from archspan.config.schema import ModelSettings
+from archspan.config.schema import ModelSettings, Settings
 from archspan.data.tokenizer import load_tokenizer
 from archspan.errors import InputError
+from archspan.models.config import overridden
+from archspan.models.eagle3 import Draft, draft_fields
 from archspan.parallel.group import Group
 
 
 def open_teacher(path: str, revision: str | None, key: str, student: StoredModel) -> StoredModel:
     """`key` is the setting that names it."""
     with _speaking_of(key):
-        teacher = open_finished_model(ModelSettings(path=path, revision=revision), 0)
+        teacher = require_no_draft(open_finished_model(ModelSettings(path=path, revision=revision), 0))
         theirs, ours = teacher.decoder, student.decoder
     if theirs.sizes.vocabulary < ours.sizes.vocabulary:
         sizes = f"{theirs.sizes.vocabulary:,} tokens, and the model has {ours.sizes.vocabulary:,}"
@@ -32,6 +35,46 @@ def open_teacher(path: str, revision: str | None, key: str, student: StoredModel
             differing = f"token {number} is {tokens[0][number]!r} there, and {tokens[1][number]!r} in the model"
             raise InputError(f"{key} has another tokenizer: {differing}. Choose one of the same family.")
     return teacher
+
+
+def new_draft(settings: Settings) -> StoredModel:
+    """With random weights, for the target in `[teacher]`."""
+    with _speaking_of("teacher.path"):
+        target = open_finished_model(ModelSettings(path=settings.teacher.path, revision=settings.teacher.revision), 0)
+    fields = overridden(draft_fields(target.decoder, settings.draft), settings.model.config)
+    origin = Origin(path=None, seed=settings.seed, fingerprint="random")
+    return StoredModel(fields, origin, None, settings.model.tokenizer or target.tokenizer)
+
+
+def open_draft(path: str, target: StoredModel) -> StoredModel:
+    with _speaking_of("generate.draft"):
+        draft = open_finished_model(ModelSettings(path=path), 0)
+    check_draft(draft, target, "generate.draft")
+    return draft
+
+
+def check_draft(model: StoredModel, target: StoredModel, key: str) -> None:
+    if not isinstance(draft := model.decoder, Draft):
+        raise InputError(
+            f"{key} is not an EAGLE3 draft. Name one here; a target to train one for goes in teacher.path."
+        )
+    sizes = target.decoder.sizes
+    if (draft.target_width, draft.sizes.hidden, draft.sizes.vocabulary) != (
+        sizes.hidden,
+        sizes.hidden,
+        sizes.vocabulary,
+    ):
+        theirs = f"{draft.sizes.hidden} wide with {draft.sizes.vocabulary:,} tokens"
+        raise InputError(f"{key} is a draft for a model {theirs}, not {sizes.hidden} and {sizes.vocabulary:,}.")
+    draft.taps(target.decoder)
+
+
+def require_no_draft(model: StoredModel) -> StoredModel:
+    if isinstance(model.decoder, Draft):
+        raise InputError(
+            'model.path is a draft, which needs its target. Name it in generate.draft, or train it with "eagle3".'
+        )
+    return model
 
 
 def teacher_weights(teacher: StoredModel | None, key: str, hosts: Group | None = None) -> Tensors | None:

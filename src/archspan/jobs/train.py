@@ -1,5 +1,6 @@
 """`archspan train`: checks the job, starts its ranks, and sets each of them up for the training loop."""
 
+import gc
 import logging
 import math
 import shlex
@@ -21,6 +22,7 @@ from archspan.config.schema import LENGTH_KEYS, Settings
 from archspan.engine.engine import Engine, towers_of
 from archspan.engine.memory import default_micro_batch
 from archspan.errors import InputError, RunError
+from archspan.jobs.drafts import check_states, with_drafts_words, write_states
 from archspan.jobs.inputs import Inputs, open_inputs, resolved_course, store_of, verified
 from archspan.jobs.launch import launch
 from archspan.jobs.loop import Loop
@@ -31,6 +33,7 @@ from archspan.jobs.signals import on_stop_signals
 from archspan.jobs.teacher import teacher_weights
 from archspan.jobs.transport import check_transport
 from archspan.jobs.watch import patiently
+from archspan.models.eagle3 import Draft
 from archspan.parallel.world import World
 
 log = logging.getLogger(__name__)
@@ -77,6 +80,8 @@ def _checked_inputs(settings: Settings, ranks: int, per_node: int) -> Inputs:
         log.warning("[quantize] fixes its scales before the first step, which suits trained weights, not random ones.")
     inputs.base()  # one download, before the ranks need it
     teacher_weights(inputs.teacher, "teacher.path")
+    if settings.teacher.states:
+        check_states(inputs, resolved_course(inputs))
     return inputs
 
 
@@ -99,6 +104,8 @@ def _train_on_rank(settings: Settings, world: World, console: Console, inputs: I
         with patiently(world):
             inputs = verified(inputs or open_inputs(settings, world.size, world.per_node), world.hosts)
             base, teacher = inputs.base(world.hosts), teacher_weights(inputs.teacher, "teacher.path", world.hosts)
+            if teacher and isinstance(inputs.model.decoder, Draft):
+                base, teacher = with_drafts_words(inputs, base, teacher)
             world.hosts.share(None)
         course = _with_micro_batch(resolved_course(inputs), inputs, world)
 
@@ -108,6 +115,9 @@ def _train_on_rank(settings: Settings, world: World, console: Console, inputs: I
                 _recording(folder, inputs, course, world, console) as record,
                 _explaining_lack_of_memory(course.settings, world),
             ):
+                if teacher and settings.teacher.states:
+                    write_states(inputs, course, teacher, world)
+                    gc.collect()  # frees the target
                 loop = Loop(_loaded_engine(inputs, base, teacher, course.settings, world), inputs, course, world)
                 loop.run(record, asked_to_stop=lambda: bool(signals))
             return world.hosts.share(_end(folder, loop) if world.rank == 0 else {})[0]
@@ -191,6 +201,7 @@ def _warn_of_repeats(course: Course) -> None:
 
 def _description(inputs: Inputs, settings: Settings, world: World) -> str:
     model = inputs.model
+    kind = "a draft" if isinstance(model.decoder, Draft) else model.fields["model_type"]
     count = sum(map(math.prod, model.random.shapes.values()))
     start = inputs.checkpoint.folder if inputs.checkpoint else model.origin.path or "random weights"
     sizes = {"dp": inputs.placement.dp} | {key: getattr(settings.layout, key) for key in ("tp", "cp", "pp", "vp")}
@@ -203,7 +214,7 @@ def _description(inputs: Inputs, settings: Settings, world: World) -> str:
     if inputs.teacher:
         layout += f"{layout and ', '}taught by {inputs.teacher.origin.path}"
     return (
-        f"Training {model.fields['model_type']} ({count:,} parameters) from {start}, "
+        f"Training {kind} ({count:,} parameters) from {start}, "
         f"in {settings.train.precision} on {world.device.type}{layout and ', '}{layout}."
     )
 

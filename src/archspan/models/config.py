@@ -15,6 +15,7 @@ from transformers import CONFIG_MAPPING
 from archspan.errors import InputError
 from archspan.models import FAMILIES, Decoder
 from archspan.models.decoder import NEUTRAL, ROPE_TYPES
+from archspan.models.eagle3 import ARCHITECTURE, Draft
 from archspan.models.vision import VISION_FAMILIES
 from archspan.quant.description import FIELD, described
 
@@ -93,7 +94,7 @@ def decoder_of(fields: Fields) -> Decoder:
 def _unquantized_decoder(fields: Fields) -> Decoder:
     config = _parsed(fields)
     if fields["model_type"] not in VISION_FAMILIES.parts:
-        return FAMILIES.parts[fields["model_type"]](config)
+        return (Draft if config.architectures == [ARCHITECTURE] else FAMILIES.parts[fields["model_type"]])(config)
     text, vision = config.text_config, VISION_FAMILIES.parts[fields["model_type"]](config)
     text.tie_word_embeddings, text.dtype = config.tie_word_embeddings, config.dtype or text.dtype
     if not 0 <= config.image_token_id < text.vocab_size:

@@ -44,12 +44,13 @@ class Attention(Mixer):
         qkv_bias: bool = False,
         out_bias: bool = False,
         window: int | None = None,
+        inputs: int | None = None,
     ) -> None:
         super().__init__()
         self.sizes, self.rotary, self.window, self.tp, self.eps = sizes, rotary, window, parts.tp, qk_norm_eps or 0.0
         q, kv = sizes.heads * sizes.head_dim, sizes.kv_heads * sizes.head_dim
         outputs = {f"{name}.q_proj": q, f"{name}.k_proj": kv, f"{name}.v_proj": kv}
-        self.first = Linear(outputs, sizes.hidden, "column", parts, std, qkv_bias)
+        self.first = Linear(outputs, inputs or sizes.hidden, "column", parts, std, qkv_bias)
         self.last = Linear({f"{name}.o_proj": sizes.hidden}, q, "row", parts, std, out_bias)
         self.fp8_input = self.fp8_gradient = parts.matmul.fp8
         self.q_gain = None if qk_norm_eps is None else gain(f"{name}.q_norm", sizes.head_dim)

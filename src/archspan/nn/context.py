@@ -17,7 +17,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from archspan.kernels.attention import HEAD_SIZES, Reach, attention, attention_backward, reach
 from archspan.kernels.dispatch import is_hopper
 from archspan.nn.recompute import Recomputation
-from archspan.nn.recurrence import Past, Recurrence
+from archspan.nn.recurrence import Recurrence
 from archspan.parallel.collectives import heads_to_rows, rows_to_heads
 from archspan.parallel.group import Group
 
@@ -81,9 +81,9 @@ class PackedContext(Context):
     def attend_whole(self, q: Tensor, k: Tensor, v: Tensor, layer: object, window: int | None, coarse: bool) -> Tensor:
         """With the rows of all the cp ranks."""
         window = window if window and window < self.longest else None
-        if is_hopper(q.device) and q.dtype == torch.bfloat16 and q.shape[2] in HEAD_SIZES:
+        if has_own_attention(q):
             coarse &= (window or self.longest) <= LONGEST_COARSE_SUM
-            return _Attend.apply(q, k, v, self._reach(window, k.shape[1]), coarse)
+            return _Attend.apply(q, k, v, self.reach(window, k.shape[1]), coarse)
         even = self.longest * len(self.lengths) == len(q)
         if even and not (_fuses(q) and (window or self.longest % 128)):  # an odd length is unlikely to come again
             batched = (x.view(-1, self.longest, *x.shape[1:]) for x in (q, k, v))
@@ -107,40 +107,11 @@ class PackedContext(Context):
     def _all_positions(self) -> Tensor:
         return sent(positions_in(self.lengths), self.tokens.device)
 
-    def _reach(self, window: int | None, kv_heads: int) -> Reach:
+    def reach(self, window: int | None, kv_heads: int) -> Reach:
         if (window, kv_heads) not in self._reaches:
             fields = reach(self.lengths, window, kv_heads)
             self._reaches[window, kv_heads] = Reach(*(sent(field, self.tokens.device) for field in fields))
         return self._reaches[window, kv_heads]
-
-
-class CachedContext(Context):
-    """One sequence that grows. Keys and values of the earlier rows are kept."""
-
-    def __init__(self) -> None:
-        self.length = 0
-        self._cache: dict[object, Tensor] = {}
-        self._pasts: dict[object, Past] = {}
-
-    def advance(self, tokens: Tensor) -> None:
-        """Makes `tokens` the rows of the next pass."""
-        super().__init__(tokens, torch.arange(self.length, self.length + len(tokens), device=tokens.device))
-        self.length += len(tokens)
-
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, layer: object, window: int | None, coarse: bool) -> Tensor:
-        kept = self._cache.get(layer)
-        if kept is None or kept.shape[2] < self.length:
-            self._cache[layer] = k.new_empty(2, 1, 2 * self.length, *k.shape[1:])
-            if kept is not None:
-                self._cache[layer][:, :, : kept.shape[2]] = kept
-        keys, values = self._cache[layer][:, :, : self.length]
-        keys[0, -len(q) :], values[0, -len(q) :] = k, v
-        first = max(0, self.length - len(q) + 1 - window) if window else 0
-        return _causal(q[None], keys[:, first:], values[:, first:], window=window, backends=CHANGING_SHAPES)[0]
-
-    def recur(self, xbc: Tensor, dt: Tensor, recurrence: Recurrence, layer: object) -> Tensor:
-        y, self._pasts[layer] = recurrence.after(self._pasts.get(layer), xbc, dt, self.positions)
-        return y
 
 
 def ragged_attention(
@@ -153,6 +124,10 @@ def ragged_attention(
         return varlen_attn(q, k, v, *sizes, window_size=(window - 1 if window else -1, 0), **_GROUPED)  # type: ignore[return-value, arg-type]
     parts = (x[None].split(list(own), 1) for x, own in ((q, lengths[0]), (k, lengths[1]), (v, lengths[1])))
     return torch.cat([_causal(*own, window=window, backends=CHANGING_SHAPES)[0] for own in zip(*parts, strict=True)])
+
+
+def has_own_attention(q: Tensor) -> bool:
+    return is_hopper(q.device) and q.dtype == torch.bfloat16 and q.shape[2] in HEAD_SIZES
 
 
 def _fuses(q: Tensor) -> bool:

@@ -28,7 +28,7 @@ class Chunk(NamedTuple):
     taught: Tensor | None = None  # the teacher's rows
 
 
-class _Scored(NamedTuple):
+class Scored(NamedTuple):
     logits: Tensor  # of this rank's words
     target: Tensor
     normalizer: Tensor
@@ -57,8 +57,10 @@ class Head(Block):
             answers = torch.cat([*map(self._answers, self.chunks(everything))])
             context.answered = context.asked, answers * (self.tp.index == 0)
             return {}
-        learns = torch.is_grad_enabled()
-        return {"loss": _Loss.apply(everything.hidden, self.weight, self, everything, context.loss_scale, learns)}
+        return {"loss": self.loss_of(everything, context.loss_scale)}
+
+    def loss_of(self, rows: Chunk, scale: float) -> Tensor:
+        return _Loss.apply(rows.hidden, self.weight, self, rows, scale, torch.is_grad_enabled())
 
     def logits(self, hidden: Tensor, context: Context) -> Tensor:
         """All logits of a few rows, on one rank."""
@@ -77,11 +79,11 @@ class Head(Block):
         size = round_up(len(rows.hidden), 16 * count) // count
         return (Chunk(*own) for own in zip(*(x.split(size) for x in rows if x is not None), strict=True))
 
-    def loss(self, chunk: Chunk, scale: float, learns: bool) -> tuple[Tensor, Tensor | None]:
+    def chunk_loss(self, chunk: Chunk, scale: float, learns: bool) -> tuple[Tensor, Tensor | None]:
         """Of some rows and, if it `learns`, their gradient. The weight's gradient is added here too."""
         x = self.matmul.operand(chunk.hidden)
         ours = self._scored(self.matmul.forward(x, self.weight), chunk.targets)
-        theirs, divergence = self._taught(ours, chunk)
+        theirs, divergence = self.taught(ours, chunk)
         known = [score.requires_grad_(learns) for score in (*ours[1:], divergence) if score is not None]
         with torch.enable_grad():
             loss = torch.where(chunk.targets >= 0, self.objective(Scores(*known)), 0).sum() * scale  # type: ignore[misc]
@@ -103,21 +105,21 @@ class Head(Block):
     def _answers(self, chunk: Chunk) -> Tensor:
         """[T, 4] Each target counts 1, and has a log-probability, the teacher's, and its row's divergence."""
         ours = self._scored(self.matmul.forward(self.matmul.operand(chunk.hidden), self.weight), chunk.targets)
-        theirs, divergence = self._taught(ours, chunk)
+        theirs, divergence = self.taught(ours, chunk)
         answers = [torch.ones_like(ours.target), *(own.target - own.normalizer for own in (ours, theirs or ours))]
         answers.append(torch.zeros_like(ours.target) if divergence is None else divergence)
         return torch.stack(answers, 1).masked_fill_(chunk.targets[:, None] < 0, 0)
 
-    def _scored(self, logits: Tensor, targets: Tensor) -> _Scored:
+    def _scored(self, logits: Tensor, targets: Tensor) -> Scored:
         own, safe = own_words(self.weight, targets)
         target = logits.gather(1, safe[:, None])[:, 0].float().masked_fill_(own < 0, 0)
         normalizer = log_normalizer(logits, self.words)
         if self.tp.size > 1:
             every = self.tp.gathered(torch.stack([target, normalizer])[None])
             target, normalizer = every[:, 0].sum(0), every[:, 1].logsumexp(0)
-        return _Scored(logits, target, normalizer)
+        return Scored(logits, target, normalizer)
 
-    def _taught(self, ours: _Scored, chunk: Chunk) -> tuple[_Scored, Tensor] | tuple[None, None]:
+    def taught(self, ours: Scored, chunk: Chunk) -> tuple[Scored, Tensor] | tuple[None, None]:
         if self.teacher is None or chunk.taught is None:
             return None, None
         theirs = self._scored(chunk.taught @ self.teacher.t(), chunk.targets)
@@ -141,7 +143,7 @@ class _Loss(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, _: Tensor, weight: Weight, head: Head, rows: Chunk, scale: float, learns: bool) -> Tensor:
-        losses, ctx.grads = zip(*(head.loss(chunk, scale, learns) for chunk in head.chunks(rows)), strict=True)
+        losses, ctx.grads = zip(*(head.chunk_loss(chunk, scale, learns) for chunk in head.chunks(rows)), strict=True)
         return torch.stack(losses).sum() * (head.tp.index == 0)
 
     @staticmethod

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import silu, softplus
 
 from archspan.kernels.conv import causal_conv, causal_conv_backward
 from archspan.kernels.scan import ScanShape, scan, scan_backward
@@ -39,6 +40,22 @@ class Recurrence(NamedTuple):
             convolved, dt, self.dt_bias, self.a_log, self.skip, positions, self.shape, past and past.state
         )
         return y, Past(rows[max(0, len(rows) + 1 - self.taps.shape[1]) :].clone(), state)
+
+    def row_by_row(self, past: Past, xbc: Tensor, dt: Tensor) -> tuple[Tensor, Past]:
+        """For the next few rows [B, n, ...] of several sequences, with the past that each row leaves [B, n, ...]."""
+        shape, heads, rows = self.shape, len(self.skip), torch.cat([past.rows, xbc], 1)
+        windows = rows.unfold(1, self.taps.shape[1], 1)
+        mixed = (windows.float() * self.taps).sum(3) + (0 if self.conv_bias is None else self.conv_bias)
+        shared = shape.groups * shape.state_size
+        x, b, c = silu(mixed).to(xbc.dtype).float().split([heads * shape.head_dim, shared, shared], 2)
+        x = x.unflatten(2, (heads, -1))
+        b, c = (m.unflatten(2, (shape.groups, -1)).repeat_interleave(heads // shape.groups, 2) for m in (b, c))
+        step = softplus(dt.float() + self.dt_bias).clamp(shape.dt_min, shape.dt_max)[..., None]
+        states, decays = (x * step)[..., None] * b[:, :, :, None], (-self.a_log.float().exp()[:, None] * step).exp()
+        for row in range(xbc.shape[1]):
+            states[:, row].addcmul_(states[:, row - 1] if row else past.state, decays[:, row, :, :, None])
+        y = (states @ c[..., None])[..., 0] + self.skip[:, None] * x
+        return y.flatten(2).to(xbc.dtype), Past(windows[..., 1:].mT, states)
 
     def channels(self, parts: int) -> Tensor:
         """[parts, channels of each] when the heads are shared out. Parts within a group all have its B and C."""
