@@ -39,7 +39,7 @@ def trained(models, documents, tmp_path_factory):
             target, draft = found[kind] = folder / kind, folder / f"{kind}-draft"
             learning = {"train__steps": 30, "optimizer__lr": 0.01, "train__micro_batch": 7}
             archspan.train(None, run_settings(target, documents, {}, model__path=models / kind, **learning))
-            archspan.train(None, drafting(draft, documents, target, **learning))
+            archspan.train(None, drafting(draft, documents, target, **learning | {"train__steps": 60}))
         return found[kind]
 
     return of
