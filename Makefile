@@ -37,4 +37,5 @@ $(BIN)/pip:
 .venv-peers/installed: benchmarks/peers.txt
 	$(PYTHON) -m venv --clear .venv-peers
 	.venv-peers/bin/pip install --quiet --requirement $<
+	.venv-peers/bin/pip install --quiet --no-deps speculators==0.9.0  # its own pins conflict with the others'
 	touch $@

@@ -59,8 +59,8 @@ CASES = {
     "0.6b-packed": Case(f"{SMALL} {FP8} {PACKED}"),
     "1.7b-packed": Case(f"{MIDDLE} {FP8} {PACKED}", peers("fp8", 16), 1.2),
     "llama-8k": Case(f"llama3-8b {FP8} optimizer.lr=3e-5 train.global_batch=4", peers("fp8", 2), 1.2),
-    "30b-a3b": Case(f"qwen3-30b-a3b {FP8} {CUT}=8", peers("bf16", 4), 1.66),
-    "nemotron": Case(f"nemotron-3-nano {FP8} {CUT}=9", peers("bf16", 4), 1.5),
+    "30b-a3b": Case(f"qwen3-30b-a3b {FP8} {CUT}=8", peers("bf16", 4, 8), 1.66),
+    "nemotron": Case(f"nemotron-3-nano {FP8} {CUT}=9", peers("bf16", 4, 8), 1.5),
     "llava-projector": Case(  # six captions with their images fill a sample
         f"llava-7b-projector {LLAVA} data.seq_len=3712 train.global_batch=9",
         peers("bf16", 5) + peers("fp8", 5),

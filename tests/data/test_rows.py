@@ -195,5 +195,6 @@ def test_prompts_come_from_lines_or_rows(tmp_path):
     ]
     prompts = read_prompts(DataSettings(path=str(write_jsonl(tmp_path / "a.jsonl", found))))
     assert [prompt.text for prompt in prompts] == list("abcde")
+    assert prompts[3].messages == chat
     with pytest.raises(InputError, match="line 1: this row has no prompt"):
         read_prompts(DataSettings(path=str(write_jsonl(tmp_path / "a.jsonl", [{"id": 1}]))))

@@ -206,6 +206,20 @@ def test_sampling_with_a_draft_has_the_targets_distribution(trained, tmp_path):
     assert chi_square < freedom + 4 * (2 * freedom) ** 0.5
 
 
+@pytest.mark.parametrize("recipe", ["eagle3-online", "eagle3-offline"])
+def test_a_recipe_trains_on_generated_answers_and_a_full_vocabulary_needs_no_map(
+    recipe, trained, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    target = trained("deep")[0]
+    plain = generate(target, PROMPTS, tmp_path / "answers")[0]
+    data = {"data": {"path": "answers/generations.jsonl", "seq_len": 128}, "train.precision": "fp32", "ranks": 1}
+    run = archspan.train(recipe, {"teacher.path": target} | data)["out"]
+    folder = archspan.export(None, {"model.path": run, "out": tmp_path / "draft"})
+    assert not {"d2t", "t2d"} & files_of(folder).keys()
+    assert generate(target, PROMPTS, tmp_path / "drafted", draft=folder)[0] == plain
+
+
 def test_a_missed_gate_and_misplaced_models_are_named(trained, models, documents, tmp_path):
     target, draft = trained("deep")
     with pytest.raises(archspan.GateMissed, match="min_acceptance = 4"):

@@ -7,7 +7,7 @@ import archspan
 from archspan.jobs.generations import Generations
 from tests.jobs.running import refusal, train
 from tests.reference import save_reference
-from tests.small import GPU, QWEN3
+from tests.small import QWEN3
 
 
 @pytest.fixture
@@ -65,6 +65,14 @@ def test_chat_puts_the_prompt_under_the_template(model, generate, tmp_path):
     assert own == [greedy(model, "Q hi A")]
 
 
+def test_a_conversation_is_asked_with_all_that_comes_before_its_last_question(model, generate, tmp_path):
+    turns = [{"role": role, "content": role[0]} for role in ("system", "user", "assistant", "user", "assistant")]
+    (tmp_path / "chats.jsonl").write_text(json.dumps({"messages": turns}))
+    (text,) = generate(data__path=tmp_path / "chats.jsonl", out=tmp_path / "out")
+    assert text == greedy(model, "system: s\0user: u\0assistant: a\0user: u\0assistant: ")
+    assert rows(tmp_path / "out")[0]["messages"] == [*turns[:4], {"role": "assistant", "content": text}]
+
+
 def test_sampling_follows_the_seed(generate):
     first, again, other = (generate(generate__prompt="a", generate__temperature=1, seed=seed) for seed in (1, 1, 2))
     assert first == again != other
@@ -110,4 +118,4 @@ def test_one_prompt_is_shown_as_it_grows(generate, monkeypatch):
     monkeypatch.setattr("builtins.print", lambda text, **_: pieces.append(text))
     (text,) = generate(generate__prompt="one")
     assert "".join(pieces) == f"one{text}"
-    assert len(pieces) == (1 if GPU else 6)
+    assert len(pieces) == 6

@@ -26,7 +26,7 @@ from tests.reference import (
     reference_loss,
     save_reference,
 )
-from tests.small import NEMOTRON_H, QWEN3_MOE, distance, metrics, run_settings, stored, whole, worst
+from tests.small import GPU, NEMOTRON_H, QWEN3_MOE, distance, metrics, run_settings, stored, whole, worst
 
 LENGTHS = [(30,), (50,), (7,)]  # in micro-batches of two, so with filler
 
@@ -135,3 +135,17 @@ def test_flops_count_the_experts_in_use():
     decoder = open_model(load_settings("qwen3-30b-a3b").model, 0).decoder
     in_use = 48 * 2048 * (2 * 4096 + 2 * 512 + 128 + 8 * 3 * 768) + 151936 * 2048
     assert sum(block.flops(4096) for block in decoder.blocks(Parts())) == 6 * in_use + 48 * 6 * 4096 * 4096
+
+
+@pytest.mark.skipif(not GPU, reason="needs a GPU")
+@pytest.mark.parametrize("precision", ["bf16", "fp8"])
+def test_without_expert_parallelism_the_host_never_waits_in_a_pass(precision):
+    engine = open_engine({"model.config": NEMOTRON_H, "train.precision": precision})
+    (batch,) = engine.loader.batches(random_samples([(40, 24)]).__getitem__, [range(1)])
+    engine.runner.run(batch, True)  # the first pass sends constants to the GPU
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        loss = engine.runner.run(batch, True)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert loss.isfinite()

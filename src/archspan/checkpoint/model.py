@@ -78,7 +78,8 @@ class StoredModel:
 
     def _usually_named(self, tensors: Tensors) -> Tensors:
         if isinstance(self.decoder, Draft):  # the mask follows from `d2t`, and the embedding is the target's
-            return Renamed(tensors, lambda name: None if name in ("t2d", "embed_tokens.weight") else name)
+            unread = {"t2d", "embed_tokens.weight", *(() if self.decoder.is_reduced else ("d2t",))}
+            return Renamed(tensors, lambda name: None if name in unread else name)
         return Renamed(tensors, self.decoder.vision.usual_name) if self.decoder.vision else tensors
 
     def _open(self, origin: Origin, hosts: Group | None, key: str = "model.path") -> Tensors:

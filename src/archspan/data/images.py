@@ -117,13 +117,20 @@ class Imaging:
             )
         return tiles
 
-    def prompt(self, tokenizer: "PreTrainedTokenizerBase", text: str, paths: Sequence[str], chat: bool) -> Sample:
+    def prompt(
+        self,
+        tokenizer: "PreTrainedTokenizerBase",
+        text: str,
+        paths: Sequence[str],
+        chat: bool,
+        before: Sequence[Any] = (),
+    ) -> Sample:
         """`text` has an `<image>` for each path, or none, and then the images come first."""
         where, token = "generate.prompt", self.token(tokenizer)
         turn = {"role": "user", "content": text}
         files = place_images([turn], [], [str(Path(image_file(path, where)).expanduser()) for path in paths], where)
         if chat:
-            text = ChatTemplate(tokenizer, tokenizer.chat_template, where, token).prompt([turn], where)
+            text = ChatTemplate(tokenizer, tokenizer.chat_template, where, token).prompt([*before, turn], where)
         else:
             text = as_string(turn["content"], token)
         ids, begin = tokenizer.encode(text, add_special_tokens=False), begin_tokens(tokenizer)

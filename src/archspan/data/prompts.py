@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from archspan.config.data import DataSettings
-from archspan.data.documents import Columns, as_list, as_message, as_text, user_turn
+from archspan.data.documents import Columns, Message, as_list, as_message, as_text, user_turn
 from archspan.data.files import Corpus, find_files
 from archspan.data.locations import only_location
 from archspan.data.rows import Row
@@ -16,10 +16,15 @@ class Prompt(NamedTuple):
     text: str
     is_turn: bool = False  # of a user, as opposed to the start of a text
     category: str | None = None
+    before: tuple[Message, ...] = ()  # the system prompt, and earlier turns
+
+    @property
+    def messages(self) -> list[Message]:
+        return [*self.before, {"role": "user", "content": self.text}]
 
 
 def read_prompts(data: DataSettings) -> list[Prompt]:
-    """A text file's lines, or each row's prompt, first user's turn or text."""
+    """A text file's lines; or each row's prompt, text, first of `turns`, or conversation up to the user's last turn."""
     location = only_location(data, "generate")
     if not isinstance(corpus := find_files(location), Corpus):
         raise InputError(f"data.path: {location.path} is tokens, and prompts must be text. Name a text or JSONL file.")
@@ -36,11 +41,18 @@ def _prompts(row: Row, columns: Columns) -> list[Prompt]:
     found, where = columns.of(row), row.where
     if found.get("image"):
         raise InputError(f"{where}: this row has an image, and a file's prompts are text. Name it in generate.images.")
+    before = (
+        [{"role": "system", "content": as_text(system, "the system prompt", where)}]
+        if (system := found.get("system"))
+        else []
+    )
     if "prompt" in found and not isinstance(found["prompt"], list):
         prompt = user_turn(found, where)
     elif turns := found.get("prompt") or found.get("messages"):
-        messages = (as_message(turn, where) for turn in as_list(turns, "the conversation", where))
-        prompt = next((message["content"] for message in messages if message["role"] == "user"), "")
+        before += (as_message(turn, where) for turn in as_list(turns, "the conversation", where))
+        while before and before[-1]["role"] != "user":
+            before.pop()
+        prompt = before.pop()["content"] if before else ""
     elif turns := as_list(found.get("turns") or [], "turns", where):
         prompt = as_text(turns[0], "the first turn", where)
     else:
@@ -49,4 +61,4 @@ def _prompts(row: Row, columns: Columns) -> list[Prompt]:
         raise InputError(f"{where}: this row has no prompt. Remove it, or name its column with data.fields.prompt.")
     category = row.value.get("category") if isinstance(row.value, dict) else None
     is_turn = any(found.get(column) for column in ("prompt", "messages", "turns"))
-    return [Prompt(prompt, is_turn, category if isinstance(category, str) else None)]
+    return [Prompt(prompt, is_turn, category if isinstance(category, str) else None, tuple(before))]

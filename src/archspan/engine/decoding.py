@@ -20,7 +20,7 @@ from archspan.engine.resident import Resident
 from archspan.nn.cached import Cache, CachedContext, FillingContext
 from archspan.parallel.buffer import round_up
 
-STEPS_AT_ONCE = {"cuda": 8, "cpu": 1}  # between two looks at the slots
+STEPS_AT_ONCE = {"cuda": 8, "cpu": 1}  # between two looks at the slots, if there are as many of those
 FILL_ROWS = 16384
 
 
@@ -67,7 +67,7 @@ class Decoding:
                 return
             for together in _within(new, FILL_ROWS):
                 self._fill(together)
-            for _ in range(STEPS_AT_ONCE[self._device.type]):
+            for _ in range(min(STEPS_AT_ONCE[self._device.type], self._cache.slots)):
                 self._advance()
             lengths, limits, passes = torch.stack([self._lengths, self._limits, self._passes]).tolist()
             for slot, (index, start) in list(running.items()):
@@ -75,6 +75,14 @@ class Decoding:
                     yield Completion(index, self._tokens[slot, start : lengths[slot]].tolist(), passes[slot], ended)
                 if ended:
                     del running[slot]
+
+    @torch.no_grad()
+    def rehearse(self, prompt: Sample) -> None:
+        """Compiles what reading a prompt takes, so that it is not timed."""
+        if self._device.type == "cuda":
+            self._fill({0: (0, prompt)})
+            self._limits.copy_(self._lengths)
+            torch.cuda.synchronize()
 
     def _fill(self, prompts: dict[int, tuple[int, Sample]]) -> None:
         model, rules = self._model, self._rules
@@ -87,6 +95,7 @@ class Decoding:
             self._tokens[slot, :length] = torch.from_numpy(sample.tokens)
             self._chances[slot, length : length + rules.max_tokens] = torch.from_numpy(chances)
             self._lengths[slot], self._limits[slot], self._passes[slot] = length, length + rules.max_tokens, 0
+            self._drafts[slot] = 0
             if own := fed[slot]:
                 self._seen[slot], self._in_image[slot] = own[0][-1], own[1][-1]
 

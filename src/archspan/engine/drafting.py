@@ -53,7 +53,7 @@ class DraftTower(LanguageModel):
         layer, head = cast(tuple[DraftLayer, DraftHead], super().blocks(tp, ep))
         parts, sizes = replace(self.parts, tp=tp), self._target.sizes
         table = vocabulary_weight(self._target.embedding_name, sizes.vocabulary, sizes.hidden, parts, 0)
-        words = vocabulary_weight(DRAFTS_WORDS, len(head.offsets.boxes[0].rows), sizes.hidden, parts, 0)  # type: ignore[attr-defined]
+        words = vocabulary_weight(DRAFTS_WORDS, head.weight.boxes[0].whole[0], sizes.hidden, parts, 0)
         adopt([table, words])
         layer.embedding, layer.unroll, head.unroll = Embedding(table, parts, None), len(self._hits), len(self._hits)
         head.add_teacher(words)

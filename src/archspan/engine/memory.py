@@ -140,12 +140,12 @@ def default_fp8_copies(needs: Needs, settings: Settings, device: torch.device) -
     return next((copies for copies in (2, 1) if copies * needs.fp8_copy <= spare), 0)
 
 
-def default_slots(decoder: Decoder, positions: int, drafted: int, device: torch.device) -> int:
+def default_slots(decoder: Decoder, positions: int, drafted: int, dtype: torch.dtype, device: torch.device) -> int:
     """The sequences to generate at a time, once the weights are loaded. Every layer is taken to be of both kinds."""
     if device.type != "cuda":
         return SLOTS["cpu"]
     sizes, mamba = decoder.sizes, decoder.sizes.mamba
     state = 4 * mamba.heads * mamba.head_dim * mamba.state * (drafted + 2) if mamba else 0
-    slot = (sizes.layers + 1) * (4 * positions * sizes.kv_heads * sizes.head_dim + state)
+    slot = (sizes.layers + 1) * (2 * dtype.itemsize * positions * sizes.kv_heads * sizes.head_dim + state)
     slot += 16 * sizes.vocabulary * (drafted + 1)
     return max(1, min(SLOTS["cuda"], int((capacity(device) - torch.cuda.memory_allocated(device)) / slot)))

@@ -1,6 +1,7 @@
 """Prompts to answers with a model on this rank: tokens in, a batch that fits, and text out."""
 
 import json
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, cast
 
@@ -24,6 +25,8 @@ from archspan.jobs.teacher import open_draft, require_no_draft, teacher_weights
 from archspan.models.eagle3 import Draft
 from archspan.parallel.world import World
 
+log = logging.getLogger(__name__)
+
 
 class Completing:
     def __init__(self, prompts: Sequence[Prompt], settings: Settings) -> None:
@@ -37,9 +40,14 @@ class Completing:
         has_template, words = bool(self._tokenizer.chat_template), self.model.decoder.sizes.vocabulary
         self.chats = [own.is_turn and has_template if options.chat is None else options.chat for own in prompts]
         self._samples = [
-            _encode(prompt.text, self._tokenizer, imaging, options.images, chat, words)
+            _encode(prompt, self._tokenizer, imaging, options.images, chat, words)
             for prompt, chat in zip(prompts, self.chats, strict=True)
         ]
+        positions = self.model.decoder.config.max_position_embeddings
+        if beyond := sum(len(sample.tokens) + options.max_tokens > positions for sample in self._samples):
+            log.warning(
+                "%d prompt(s) may pass the model's %d positions, beyond which it was not trained.", beyond, positions
+            )
         ends = sorted(_end_tokens(self.model, self._tokenizer))
         self._rules = Rules(options.max_tokens, options.temperature, ends, settings.seed)
 
@@ -55,9 +63,11 @@ class Completing:
         options, longest = self._settings.generate, max(len(self._samples[index].tokens) for index in indices)
         rules, model = self._rules._replace(drafted=options.draft_tokens * drafted), self._resident
         slots = options.batch or default_slots(
-            self.model.decoder, longest + options.max_tokens, rules.drafted, model.device
+            self.model.decoder, longest + options.max_tokens, rules.drafted, model.dtype, model.device
         )
-        return Decoding(model, min(slots, len(indices)), longest, rules)
+        decoding = Decoding(model, min(slots, len(indices)), longest, rules)
+        decoding.rehearse(self._samples[indices[0]])
+        return decoding
 
     def answers(
         self, decoding: Decoding, indices: Iterable[int], unfinished: bool
@@ -75,7 +85,7 @@ class Completing:
 
 
 def _encode(
-    prompt: str,
+    prompt: Prompt,
     tokenizer: PreTrainedTokenizerBase,
     imaging: Imaging | None,
     images: tuple[str, ...],
@@ -83,7 +93,7 @@ def _encode(
     vocabulary: int,
 ) -> Sample:
     if imaging is not None:
-        sample = imaging.prompt(tokenizer, prompt, images, chat)
+        sample = imaging.prompt(tokenizer, prompt.text, images, chat, prompt.before)
     elif images:
         raise InputError("generate.images is set, but the model has no image encoder. Unset it.")
     else:
@@ -95,13 +105,13 @@ def _encode(
     return sample
 
 
-def _text_prompt(prompt: str, tokenizer: PreTrainedTokenizerBase, chat: bool) -> Sample:
+def _text_prompt(prompt: Prompt, tokenizer: PreTrainedTokenizerBase, chat: bool) -> Sample:
+    text = prompt.text
     if chat:
         if not tokenizer.chat_template:
             raise InputError("generate.chat = true, but the model's tokenizer has no chat template. Unset it.")
-        turn = [{"role": "user", "content": prompt}]
-        prompt = tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
-    tokens = np.array(tokenizer.encode(prompt, add_special_tokens=not chat), np.int64)
+        text = tokenizer.apply_chat_template(prompt.messages, add_generation_prompt=True, tokenize=False)
+    tokens = np.array(tokenizer.encode(text, add_special_tokens=not chat), np.int64)
     return Sample(tokens, np.full_like(tokens, IGNORED), (len(tokens),))
 
 

@@ -45,7 +45,9 @@ def with_drafts_words(inputs: Inputs, base: Tensors | None, teacher: Tensors) ->
 
     stored = inputs.checkpoint.tensors("weights") if inputs.checkpoint else base if inputs.model.origin.path else None
     own = torch.arange(draft.words)
-    words = _commonest(inputs, draft.words) if stored is None else own + read(stored, "d2t").long()
+    words = own
+    if draft.is_reduced:
+        words = _commonest(inputs, draft.words) if stored is None else own + read(stored, "d2t").long()
     table = target.embedding_name if target.config.tie_word_embeddings else target.head_name
     head = read(teacher, f"{table}.weight")[words]
     if stored is None and base is not None:

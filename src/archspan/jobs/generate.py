@@ -133,7 +133,7 @@ def _from_server(settings: Settings) -> list[str]:
         )
         found, threads = dict[int, Answer](), ThreadPoolExecutor(options.batch or SERVER_BATCH)
         asked = {
-            threads.submit(server.answer, model, prompt.text, chats[index], (settings.seed + index) % 2**63): index
+            threads.submit(server.answer, model, prompt, chats[index], (settings.seed + index) % 2**63): index
             for index, prompt in enumerate(prompts)
             if index not in kept.earlier
         }
@@ -180,6 +180,8 @@ def _show(
 ) -> None:  # fmt: skip
     if settings.out and len(prompts) > 1:
         log.info("Wrote %d answers to %s.", len(answers), settings.out_folder / "generations.jsonl")
+        if cut := sum(not answer.stopped for answer in answers):
+            log.warning("%d of them are cut off at generate.max_tokens. As training data, they would end there.", cut)
     elif not streamed:
         print(*map(_as_shown, prompts, answers, chats), sep="\n", flush=True)
     if "acceptance_length" in summary:

@@ -45,7 +45,8 @@ class Generations:
 
 
 def _row(prompt: Prompt, answer: Answer) -> dict[str, Any]:
-    messages = [{"role": "user", "content": prompt.text}, {"role": "assistant", "content": answer.text}]
+    reasoning = {"reasoning_content": answer.reasoning} if answer.reasoning else {}
+    messages = [*prompt.messages, {"role": "assistant", "content": answer.text} | reasoning]
     reason = "stop" if answer.stopped else "length"
     row = {"prompt": prompt.text, "text": answer.text, "finish_reason": reason, "messages": messages}
     return row | ({"category": prompt.category} if prompt.category else {})

@@ -64,7 +64,7 @@ def plan_of(model: StoredModel, weights: Tensors, packed: Tensors | None, settin
     if packed is not None:
         own = packed.dtypes if isinstance(packed, Packed) else {n: _stored_dtype(packed, n) for n in packed.shapes}
         dtypes |= sorted(own.items())
-    if isinstance(model.decoder, Draft):
+    if isinstance(model.decoder, Draft) and model.decoder.is_reduced:
         offsets = weights.read(Box.all_of("d2t", weights.shapes["d2t"]))[:, 0].long()
         mask = torch.zeros(model.decoder.sizes.vocabulary, dtype=torch.bool)
         mask[offsets + torch.arange(len(offsets))] = True

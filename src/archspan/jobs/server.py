@@ -15,6 +15,7 @@ from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
 from archspan.config.generate import GenerateSettings
+from archspan.data.prompts import Prompt
 from archspan.errors import InputError, RunError
 from archspan.jobs.signals import on_stop_signals
 
@@ -28,6 +29,7 @@ class Answer(NamedTuple):
     stopped: bool
     tokens: int
     passes: int = 0  # of the model, where those are known
+    reasoning: str | None = None  # that a server has taken out of the text
 
 
 class Server:
@@ -56,15 +58,16 @@ class Server:
                     os.killpg(process.pid, number)
                     process.wait(GRACE_SECONDS)
 
-    def answer(self, model: str, prompt: str, chat: bool, seed: int) -> Answer:
+    def answer(self, model: str, prompt: Prompt, chat: bool, seed: int) -> Answer:
         settings = self._settings
         body = {"model": model, "max_tokens": settings.max_tokens, "temperature": settings.temperature, "seed": seed}
-        asked = {"messages": [{"role": "user", "content": prompt}]} if chat else {"prompt": prompt}
+        asked = {"messages": prompt.messages} if chat else {"prompt": prompt.text}
         reply = self._ask("/v1/chat/completions" if chat else "/v1/completions", body | asked)
         try:
             choice = reply["choices"][0]
             text = (choice["message"]["content"] or "") if chat else choice["text"]
-            return Answer(text, choice["finish_reason"] != "length", reply["usage"]["completion_tokens"])
+            reasoning = (own := choice.get("message", {})).get("reasoning_content") or own.get("reasoning")
+            return Answer(text, choice["finish_reason"] != "length", reply["usage"]["completion_tokens"], 0, reasoning)
         except (LookupError, TypeError):
             raise RunError(f"generate.server: {self._root} sent no completion, but {str(reply)[:200]}") from None
 

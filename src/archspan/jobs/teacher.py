@@ -41,6 +41,8 @@ def new_draft(settings: Settings) -> StoredModel:
     """With random weights, for the target in `[teacher]`."""
     with _speaking_of("teacher.path"):
         target = open_finished_model(ModelSettings(path=settings.teacher.path, revision=settings.teacher.revision), 0)
+    if target.decoder.vision:
+        raise InputError("teacher.path is a vision-language model, and drafts are trained for language models only.")
     fields = overridden(draft_fields(target.decoder, settings.draft), settings.model.config)
     origin = Origin(path=None, seed=settings.seed, fingerprint="random")
     return StoredModel(fields, origin, None, settings.model.tokenizer or target.tokenizer)

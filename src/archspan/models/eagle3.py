@@ -22,6 +22,11 @@ class Draft(Decoder):
         return getattr(self.config, "draft_vocab_size", None) or self.sizes.vocabulary
 
     @property
+    def is_reduced(self) -> bool:
+        """Otherwise it has no `d2t`, for which vLLM would have no place."""
+        return self.words < self.sizes.vocabulary
+
+    @property
     def target_width(self) -> int:
         return getattr(self.config, "target_hidden_size", None) or self.sizes.hidden
 
@@ -38,8 +43,9 @@ class Draft(Decoder):
         head = DraftHead(
             self.norm("norm"), vocabulary_weight("lm_head", self.words, self.sizes.hidden, parts, std), parts
         )
-        head.offsets = offsets = whole("d2t", (self.words,))
-        offsets.requires_grad, offsets.adjusted = False, True
+        if self.is_reduced:
+            head.offsets = offsets = whole("d2t", (self.words,))
+            offsets.requires_grad, offsets.adjusted = False, True
         return [layer, head]
 
     def check(self) -> None:
@@ -47,6 +53,9 @@ class Draft(Decoder):
         super().check()
         if self.config.num_hidden_layers != 1:
             self.refuse("num_hidden_layers", "a draft has one layer")
+        for field in ("norm_output", "norm_before_fc", "fc_norm"):
+            if getattr(self.config, field, False):
+                self.refuse(field, "only drafts without that norm are")
 
 
 def checked_taps(stated: list[int], target: Decoder) -> list[int]:

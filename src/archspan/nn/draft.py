@@ -82,7 +82,7 @@ class DraftLayer(Block):
 
 class DraftHead(Head):
     unroll = 1
-    offsets: Tensor  # from each of its words to the target's
+    offsets: Tensor  # from each of its words to the target's, unless it has them all
     _hits: Tensor
 
     def forward(self, rows: Rows, context: UnrolledContext) -> Rows:  # type: ignore[override]
@@ -99,7 +99,7 @@ class DraftHead(Head):
     def likeliest(self, hidden: Tensor, context: Context) -> Tensor:
         """As the target's tokens, on one rank."""
         words = self.logits(hidden, context).argmax(1)
-        return words + self.offsets[words].long()
+        return words + self.offsets[words].long() if hasattr(self, "offsets") else words
 
     def flops(self, span: float) -> float:
         return super().flops(span) * self.unroll

@@ -39,6 +39,11 @@ class UnrolledContext(PackedContext):
         return torch.cat([_Attend.apply(_alone(own[0], k.shape[1]), *own) for own in documents])
 
 
+def _fitting(kernel: Any, q: Tensor) -> Any:
+    """Its definition, for inputs that the twin does not take."""
+    return kernel if has_own_attention(q) else kernel.__wrapped__
+
+
 def _alone(q: Tensor, kv_heads: int) -> Reach:
     return Reach(*(sent(field, q.device) for field in reach([len(q)], None, kv_heads)))
 
@@ -48,7 +53,7 @@ class _Attend(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, seen: Reach, q: Tensor, k: Tensor, v: Tensor, *later: Tensor) -> Tensor:
-        out, normalizers = attention(q, k, v, seen)
+        out, normalizers = _fitting(attention, q)(q, k, v, seen)
         first, scores = _grouped(normalizers[:, : len(q)].t() * math.log(2), k), _scores(q, later[::2])
         total = torch.cat([first[None], scores]).logsumexp(0)
         joint = _grouped(out, k) * (first - total).exp()[..., None]
@@ -62,7 +67,7 @@ class _Attend(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, out, normalizers, weights, *later = ctx.saved_tensors
-        grad_q, *grads = attention_backward(grad, q, k, v, out, normalizers, ctx.seen, False)
+        grad_q, *grads = _fitting(attention_backward, q)(grad, q, k, v, out, normalizers, ctx.seen, False)
         grad, grad_q = _grouped(grad.float(), k), _grouped(grad_q.float(), k)
         mean = (grad * _grouped(out, k)).sum(3)
         for weight, key, value in zip(weights, later[::2], later[1::2], strict=True):
