@@ -12,13 +12,14 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from speculators import Eagle3DraftModel, Eagle3SpeculatorConfig
-from speculators.convert.eagle.eagle3_converter import Eagle3Converter
 from transformers import AutoModelForCausalLM
 
 
-def converted(draft: Path, target: Path, out: Path) -> Eagle3DraftModel:
+def converted(draft: Path, target: Path, out: Path):
     """The converter takes two of the config's fields only as arguments."""
+    from speculators import Eagle3DraftModel, Eagle3SpeculatorConfig
+    from speculators.convert.eagle.eagle3_converter import Eagle3Converter
+
     fields = json.loads((draft / "config.json").read_text())
     stated = {key: fields[key] for key in ("norm_before_residual", "eagle_aux_hidden_state_layer_ids")}
     Eagle3Converter().convert(draft, out, str(target), validate=False, **stated)

@@ -46,6 +46,7 @@ FROM_ZERO = 3e-1  # of a tensor that starts at zero, so this is a share of the u
 START_AT_ZERO = ("conv1d.bias", "correction_bias", "linear_1.bias", "linear_2.bias")
 FP8_ADAPTER = (*FP8[:2], FROM_ZERO)
 ROUNDED = FP8
+FP8_DRAFT = (1.5e-2, *FP8[1:])  # its loss is a fortieth of the others', so less rounding is a larger share
 
 EVERY_KIND = """
     2
@@ -224,7 +225,11 @@ RINGS = {
     "distill-fp8": (MIXED, {"teacher": "llama", "train__precision": "fp8", "train__fp8_head": True}, FP8),
     "distill-pictures": (TAUGHT_PICTURES, {"teacher": None, "pictures": (QWEN3, 0.6)}, EXACT),
     "eagle3-fp32-chat": (DRAFTS, EAGLE3 | {"teacher": "hybrid", "chat": True}, EXACT),
-    "eagle3-fp8": (SOME_DRAFTS, EAGLE3 | {"teacher": "deep", "train__precision": "fp8", "train__fp8_head": True}, FP8),
+    "eagle3-fp8": (
+        SOME_DRAFTS,
+        EAGLE3 | {"teacher": "deep", "train__precision": "fp8", "train__fp8_head": True},
+        FP8_DRAFT,
+    ),
     "aware-nvfp4": (MIXED, {"student": ("deep", "nvfp4"), "teacher": "deep"}, ROUNDED),
     "aware-fp8-experts": (MIXED_EXPERTS, {"student": ("hybrid", "fp8")}, ROUNDED),
     "aware-weights-stacked": (MIXED_EXPERTS, {"student": ("stacked", "nvfp4-weights")}, ROUNDED),
