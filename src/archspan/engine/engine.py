@@ -101,13 +101,9 @@ class Engine:
     def load(self, base: Tensors | None, checkpoint: Checkpoint | None, teacher: Tensors | None = None) -> None:
         """A weight comes from the checkpoint, or else from the base model, or else it is new, like an adapter."""
         new = Random((weight for buffer in self.stages.buffers for weight in buffer.weights), self._seed)
-        sources = [
-            checkpoint.tensors("weights") if checkpoint else None,
-            base,
-            teacher and Renamed(teacher, as_teacher),
-            new,
-        ]
-        load_weights(self.stages.buffers, sources, self._world)
+        others = base, teacher and Renamed(teacher, as_teacher), new
+        # Without a name, the checkpoint's files are unmapped before the moments are read.
+        load_weights(self.stages.buffers, [checkpoint.tensors("weights") if checkpoint else None, *others], self._world)
         if checkpoint is None:
             return
         for kind in MOMENTS:
