@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import archspan
-from archspan.jobs import export as export_job
+from archspan.jobs import model_folder
 from tests.jobs.running import refusal, train
 from tests.reference import save_reference
 from tests.small import LLAMA, QWEN3, stored, worst
@@ -147,8 +147,8 @@ def test_an_export_that_fails_its_checks_leaves_the_earlier_one(original, tmp_pa
     with pytest.raises(archspan.RunError, match=r"model\.norm\.weight is not finite in torch\.float16"):
         export(tmp_path / "huge", out, dtype="fp16")
 
-    write = export_job.write_tensors
-    monkeypatch.setattr(export_job, "write_tensors", lambda own, path: write({k: -v for k, v in own.items()}, path))
+    write = model_folder.write_tensors
+    monkeypatch.setattr(model_folder, "write_tensors", lambda own, path: write({k: -v for k, v in own.items()}, path))
     with pytest.raises(archspan.RunError, match="reads back"):
         export(original, out)
     assert contents(out) == before
