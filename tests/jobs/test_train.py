@@ -36,7 +36,7 @@ def each_step(monkeypatch):
 def test_the_run_folder_has_every_documented_file_and_field(unbroken):
     shown = {path.name for path in unbroken.iterdir() if not path.name.startswith(".")}
     assert shown == {"config.toml", "run.json", "metrics.jsonl", "checkpoints", "logs"}
-    fields = "step loss grad_norm lr samples tokens step_time tokens_per_s tflops_per_gpu peak_memory_gib"
+    fields = "step loss grad_norm lr samples tokens step_time data_wait tokens_per_s tflops_per_gpu peak_memory_gib"
     for step, line in enumerate(metrics(unbroken), 1):
         assert list(line) == fields.split()
         assert (line["step"], line["samples"], line["tokens"]) == (step, 7 * step, 7 * 40 * step)

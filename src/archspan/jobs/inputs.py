@@ -90,11 +90,12 @@ class Inputs:
 def open_inputs(settings: Settings, ranks: int | None = None, per_node: int = 1) -> Inputs:
     """With `ranks`, the layout is checked too, and before anything slow."""
     settings = with_absolute_paths(settings)
-    _check_objective(settings)
     resumed = _newest_whole(store_of(settings))[0] if settings.out else None
     forked = unquantized = None
     if resumed:
         check_same_run(resumed, settings)
+    _check_objective(settings)
+    if resumed:
         model = continued_model(resumed, settings.model, {})
     elif settings.train.fork:
         if (forked := find_checkpoint(settings.train.fork, "train.fork")) is None:
