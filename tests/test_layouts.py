@@ -230,7 +230,8 @@ RINGS = {
         EAGLE3 | {"teacher": "deep", "train__precision": "fp8", "train__fp8_head": True},
         FP8_DRAFT,
     ),
-    "aware-nvfp4": (MIXED, {"student": ("deep", "nvfp4"), "teacher": "deep"}, ROUNDED),
+    # Not distilled from its own original, since that loss is nothing but rounding, and one other code redraws it.
+    "aware-nvfp4": (MIXED, {"student": ("deep", "nvfp4")}, ROUNDED),
     "aware-fp8-experts": (MIXED_EXPERTS, {"student": ("hybrid", "fp8")}, ROUNDED),
     "aware-weights-stacked": (MIXED_EXPERTS, {"student": ("stacked", "nvfp4-weights")}, ROUNDED),
     "pictures-fp32": (PICTURES, {"pictures": (QWEN3, 0.6)}, EXACT),
