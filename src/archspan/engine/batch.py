@@ -148,5 +148,9 @@ class Loader:
         return Facts(len(sample.tokens), targets, sum(length**2 for length in sample.lengths), spans)
 
 
+def in_steps(numbers: Sequence[int], size: int) -> list[Sequence[int]]:
+    return [numbers[start : start + size] for start in range(0, len(numbers), size)]
+
+
 def _shifted(run: range, by: int) -> range:
     return range(run.start + by, run.stop + by)

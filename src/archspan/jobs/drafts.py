@@ -16,6 +16,7 @@ from archspan.config.course import Course
 from archspan.config.load import updated
 from archspan.data.combine import spread_over
 from archspan.data.sample import IGNORED, Sample
+from archspan.engine.batch import in_steps
 from archspan.engine.drafting import DRAFTS_WORDS, Target
 from archspan.engine.engine import DTYPES, Engine, mesh_of
 from archspan.engine.memory import FORWARD_ROWS
@@ -97,10 +98,10 @@ def write_states(inputs: Inputs, course: Course, teacher: Tensors, world: World)
     engine, report = Engine(towers, updated(settings, {"train.micro_batch": micro_batch}), world), counting("samples")
     engine.load(None, None, teacher)
     size = 4 * micro_batch * mesh.dp * mesh.pp
-    steps = [range(len(samples))[start : start + size] for start in range(0, len(samples), size)]
+    steps = in_steps(range(len(samples)), size)
     for step, batch in zip(steps, engine.loader.batches(lambda number: samples[number](), steps), strict=True):
         engine.runner.run(batch, False, "writing states")
-        report(step.stop, len(samples))
+        report(step[-1] + 1, len(samples))
     engine.loader.close()
     world.hosts.share(None)
 

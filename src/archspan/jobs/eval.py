@@ -13,7 +13,7 @@ from archspan.checkpoint.model import StoredModel, open_finished_model
 from archspan.config.load import as_table, updated
 from archspan.config.rules import Placement
 from archspan.config.schema import Settings
-from archspan.engine.batch import Batch
+from archspan.engine.batch import Batch, in_steps
 from archspan.engine.engine import Engine, towers_of
 from archspan.engine.memory import FORWARD_ROWS, MICROS_PER_STAGE
 from archspan.errors import GateMissed, RunError
@@ -83,11 +83,11 @@ def _eval_on_rank(settings: Settings, world: World, console: Console, inputs: _I
     size, report, tokens = placement.dp * micro_batch * MICROS_PER_STAGE * layout.pp, counting("samples"), []
 
     def batches() -> Iterator[Batch]:
-        steps = [range(len(samples))[start : start + size] for start in range(0, len(samples), size)]
+        steps = in_steps(range(len(samples)), size)
         for step, batch in zip(steps, engine.loader.batches(samples.__getitem__, steps), strict=True):
             yield batch
             tokens.append(batch.tokens)
-            report(step.stop, len(samples))
+            report(step[-1] + 1, len(samples))
 
     start, sums = time.perf_counter(), engine.answers(batches(), task.sums).numpy()
     engine.loader.close()

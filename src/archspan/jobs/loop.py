@@ -12,7 +12,7 @@ from archspan.config.course import Course
 from archspan.config.load import as_table
 from archspan.data.combine import spread_over
 from archspan.data.sample import Source
-from archspan.engine.batch import Batch
+from archspan.engine.batch import Batch, in_steps
 from archspan.engine.engine import Engine
 from archspan.engine.totals import Totals
 from archspan.errors import RunError
@@ -100,7 +100,7 @@ class Loop:
     def mean_loss(self, source: Source) -> float:
         train = self.settings.train
         numbers = spread_over(len(source), train.validation_samples)
-        steps = (numbers[start : start + train.global_batch] for start in range(0, len(numbers), train.global_batch))
+        steps = in_steps(numbers, train.global_batch)
         return self.engine.mean_loss(self.engine.loader.batches(source.__getitem__, steps))
 
     def save(self) -> None:
