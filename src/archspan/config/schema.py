@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from archspan.config.cluster import ClusterSettings
 from archspan.config.data import DataSettings
 from archspan.config.generate import DraftSettings, GenerateSettings
 from archspan.config.quantize import EvalSettings, QuantizeSettings
@@ -235,6 +236,7 @@ class Settings(Section):
     export: ExportSettings = ExportSettings()
     generate: GenerateSettings = GenerateSettings()
     log: LogSettings = LogSettings()
+    cluster: ClusterSettings = ClusterSettings()
 
     @property
     def frozen(self) -> frozenset[str]:

@@ -1,0 +1,89 @@
+"""A submitted folder: its list of jobs, and where each one's files are. Free of torch.
+
+    submission.json   the jobs
+    NAME/             a job's `out`
+    jobs/NAME/        its script, settings.toml, log and state
+    code/KEY/         the frozen code
+
+A job's name is its step's, or for a point of a sweep `step/N`.
+"""
+
+import re
+import tomllib
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ValidationError
+
+from archspan.errors import InputError
+
+RECORD = "submission.json"
+RESERVED = ("jobs", "code")
+State = Literal["waiting", "running", "finished", "gate_missed", "failed", "cancelled", "skipped", "refused"]
+LOG_TAIL = 2**16  # bytes in which to look for a failure's cause
+
+
+class Job(BaseModel):
+    name: str
+    verb: str
+    key: str = ""  # stands for its settings and its inputs
+    after: list[str] = []  # names of jobs
+    when: Literal["finished", "gate_missed", "ended"] = "finished"  # what those must have come to
+    swept: list[str] = []  # the keys that set it apart from the other points of its sweep
+    metric: str | None = None  # of metrics.jsonl, which ranks those points
+    refusal: str | None = None  # why it was never queued
+    id: str | None = None  # the scheduler's
+
+    @property
+    def step(self) -> str:
+        return self.name.partition("/")[0]
+
+
+class Submission(BaseModel):
+    format_version: Literal[1] = 1
+    scheduler: Literal["local", "slurm"]
+    jobs: list[Job]
+
+    @staticmethod
+    def read(folder: Path) -> "Submission | None":
+        try:
+            return Submission.model_validate_json((folder / RECORD).read_bytes())
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except (OSError, ValidationError) as error:
+            raise InputError(f"{folder / RECORD} is not a readable record of a submission: {error}") from None
+
+    def write(self, folder: Path) -> None:
+        (draft := folder / f".{RECORD}").write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8")
+        draft.replace(folder / RECORD)
+
+
+class JobFiles:
+    def __init__(self, folder: Path, name: str) -> None:
+        self.out, self.folder = folder / name, folder / "jobs" / name
+        self.script, self.settings = self.folder / "job.sh", self.folder / "settings.toml"
+        self.log, self.state = self.folder / "log", self.folder / "state"
+
+    def last_state(self) -> State:
+        """As the job's script wrote it. One that was killed outright still says `running`."""
+        text: Any = self.state.read_text().strip() if self.state.is_file() else ""
+        return text or "waiting"
+
+    def point(self, keys: list[str]) -> dict[str, Any]:
+        """Its values of those settings. Empty until a search has chosen them."""
+        if not self.settings.is_file():
+            return {}
+        point = dict.fromkeys(keys, tomllib.loads(self.settings.read_text(encoding="utf-8")))
+        for key in keys:
+            for name in key.split("."):
+                point[key] = (point[key] or {}).get(name)  # type: ignore[assignment]
+        return point
+
+    def cause(self) -> str:
+        """Of a failure: the first line of archspan's last message, or else the log's last line."""
+        if not self.log.is_file():
+            return ""
+        with self.log.open("rb") as file:
+            file.seek(max(0, self.log.stat().st_size - LOG_TAIL))
+            text = file.read().decode(errors="replace").rpartition("\n== ")[2]  # its last attempt
+        return [*text.strip().splitlines()[-1:], *re.findall(r"^archspan: (.+)", text, re.MULTILINE), ""][-2:][0]
