@@ -1,0 +1,1 @@
+"""From a file of steps to jobs on a cluster."""
