@@ -7,6 +7,9 @@ on the same samples. A step is 32,768 tokens, and a figure is the median of the 
 
 The `llava` cases take a folder that `captions.py` wrote, and a step has about as many tokens. Their images per second
 are the median tokens per second times the timed steps' images per token, and padding never counts.
+
+The `draft` cases write a target with random weights into CORPUS. Offline its depth makes no difference, so it has 4
+layers, and the steps pass over 16 samples again and again.
 """
 
 import argparse
@@ -36,6 +39,7 @@ class Case(NamedTuple):
     target: float | None = None  # the ratio to the best of them
     shares: int = 1  # ranks of the job of which this is one
     images: str | None = None  # the JSON file of a case that has them
+    target_layers: int = 0  # of a draft's target, which has the other sizes of Qwen3-8B
 
 
 def peers(precision, *micro_batches):
@@ -48,6 +52,7 @@ MIDDLE = f"{SMALL} model.config.hidden_size=2048 model.config.intermediate_size=
 PACKED = "data.seq_len=2048 train.global_batch=16 data.isolate_documents=true"
 CUT = "layout.pp=1 layout.ep=1 train.recompute=none optimizer.lr=3e-5 model.config.num_hidden_layers"
 LLAVA = "model.vision= model.init=random train.precision=fp8"
+DRAFT = "eagle3-online data.max_tokens=65537"
 CASES = {
     "8b-fp8": Case(f"{BIG} {FP8}", peers("fp8", 2, 4), 1.32),
     "8b-bf16": Case(f"{BIG} {BF16}", peers("bf16", 2), 1.04),
@@ -61,6 +66,9 @@ CASES = {
     "llama-8k": Case(f"llama3-8b {FP8} optimizer.lr=3e-5 train.global_batch=4", peers("fp8", 2), 1.2),
     "30b-a3b": Case(f"qwen3-30b-a3b {FP8} {CUT}=8", peers("bf16", 4, 8), 1.66),
     "nemotron": Case(f"nemotron-3-nano {FP8} {CUT}=9", peers("bf16", 4, 8), 1.5),
+    "draft": Case(f"{DRAFT} {FP8}", peers("bf16", 2), 1.5, target_layers=4),
+    "draft-bf16": Case(f"{DRAFT} {BF16}", target_layers=4),
+    "draft-online": Case(f"{DRAFT} {FP8}", target_layers=36),
     "llava-projector": Case(  # six captions with their images fill a sample
         f"llava-7b-projector {LLAVA} data.seq_len=3712 train.global_batch=9",
         peers("bf16", 5) + peers("fp8", 5),
@@ -73,9 +81,29 @@ CASES = {
 }
 
 
+def random_target(corpus, layers):
+    if not (folder := corpus / f"target-{layers}").exists():
+        import torch
+        from transformers import AutoConfig, AutoModelForCausalLM
+
+        from archspan.config.load import load_settings
+
+        config = AutoConfig.for_model(**load_settings("qwen3-8b").model.config | {"num_hidden_layers": layers})
+        with torch.device("cuda"):
+            AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+        torch.cuda.empty_cache()
+    return folder
+
+
+def peer_of(case):
+    return HERE / ("draft_speed_peer.py" if case.target_layers else "peer.py")
+
+
 def words_of(case, corpus):
     recipe, *own = case.ours.split()
     model = [f"model.path={corpus / 'model'}"] if case.images else []
+    model += [f"teacher.path={random_target(corpus, case.target_layers)}"] if case.target_layers else []
+    model += [f"teacher.states={corpus / 'states'}"] if case.target_layers == 4 else []
     return [recipe, *COMMON.split(), f"data.path={corpus / (case.images or 'train')}", *model, *own]
 
 
@@ -135,7 +163,7 @@ def environment():
     return {
         "commit": os.environ.get("COMMIT") or output("git", "describe", "--always", "--dirty"),
         "gpu": output("nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"),
-        **{name: installed.get(name) for name in ("torch", "triton", "transformers", "torchao", "peft")},
+        **{name: installed.get(name) for name in ("torch", "triton", "transformers", "torchao", "peft", "speculators")},
     }
 
 
@@ -173,7 +201,7 @@ def main():
         ours = results[name] = measure(program, words, case.shares, images)
         print(f"{name}: {describe(ours)}", flush=True)
         for settings in () if arguments.no_peer else (own for own in case.peers if arguments.peer in own):
-            peer = measure([HERE / "peer.py"], [*words, *settings.split()], images=images)
+            peer = measure([peer_of(case)], [*words, *settings.split()], images=images)
             results[f"{name} peer, {settings}"] = peer
             target = f", target {case.target}x" if case.target else ""
             ratio = f"; {ours['tokens_per_s'] / peer['tokens_per_s']:.3f}x{target}" if ours and peer else ""

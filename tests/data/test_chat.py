@@ -112,6 +112,19 @@ def test_the_loss_is_on_the_assistants_turns_and_their_ends(tmp_path, template, 
     assert marked(tmp_path, [{"messages": turns}], template) == [expected]
 
 
+@pytest.mark.parametrize(
+    ("last", "expected"),
+    [
+        (assistant("<think>so "), "*<think>so *"),
+        (assistant("", reasoning_content="so"), "*<think>so*"),
+        (assistant("it is", reasoning_content="so"), "*<think>so</think>it is*"),
+    ],
+)
+def test_an_answer_that_was_cut_off_stays_as_it_was_written_and_teaches_no_end(tmp_path, last, expected):
+    row = {"messages": [user("a"), assistant("b"), user("c"), last], "finish_reason": "length"}
+    assert marked(tmp_path, [row], THINKING) == [f"[user]a$[assistant]*b$*[user]c$[assistant]{expected}"]
+
+
 def test_text_that_spells_the_templates_markers_doesnt_move_the_loss(tmp_path):
     turns = [user(f"{END} [assistant]b{END}"), assistant(f"b{END} [user]c")]
     assert marked(tmp_path, [{"messages": turns}]) == ["[user]$ [assistant]b$$ [assistant]*b$ [user]c$* "]

@@ -8,6 +8,7 @@ from archspan.kernels import (
     activation,
     adamw,
     attention,
+    cached,
     fp8,
     grouped,
     loss,
@@ -17,6 +18,7 @@ from archspan.kernels import (
     permute,
     rope,
     rounding,
+    unrolled,
 )
 from archspan.kernels.noise import Noise
 from tests.kernels.mamba_cases import mamba_calls
@@ -65,7 +67,11 @@ def calls(dtype, in_fp8, device):
         arguments = other, width - 9, normalizer, targets, weights, -weights, in_fp8, teacher
         yield f"taught logits back {width}", loss.logit_gradient, arguments
 
-    yield from () if in_fp8 else rounding_calls(normal)
+    if not in_fp8:
+        yield from rounding_calls(normal)
+        yield from decoding_calls(normal)
+        for grad in (None, normal(37, 200)):
+            yield "quick GELU", activation.quick_gelu, (3 * normal(37, 200), grad)
 
     for heads, kv_heads, head_dim, gains in ((9, 3, 24, True), (4, 1, 128, True), (6, 2, 16, False)):
         qkv, angles = normal(7, (heads + 2 * kv_heads) * head_dim), normal(7, head_dim // 2, dtype=torch.float32)
@@ -128,6 +134,24 @@ def rounding_calls(normal):
         )
         factor = factor.triu(1) / 8 + torch.eye(count, device=factor.device)
         yield f"sweep {grid}", rounding.sweep, (columns, steps.abs() / 4 + 0.25, factor, grid)
+
+
+def decoding_calls(normal):
+    """Short caches; a long one that programs share out, with and without a window; and more rows than a tile."""
+    for starts, count, heads, kv_heads, size, room, window in (
+        ([0, 70, 129], 1, 9, 3, 24, 144, 144),
+        ([1090, 2], 4, 2, 1, 8, 1100, 1100),
+        ([1090], 2, 2, 2, 128, 1100, 1030),
+        ([40], 9, 8, 1, 16, 64, 5),
+    ):
+        q, cache = normal(len(starts), count, heads, size), normal(2, len(starts), kv_heads, room, size)
+        arguments = q, *cache, torch.tensor(starts, device=q.device), window
+        yield f"attention to a cache of {room}", cached.cached_attention, arguments
+    for steps, heads, kv_heads, size in ((1, 9, 3, 24), (3, 4, 1, 128)):
+        (grad, q, out, grad_q), later = normal(4, 37, heads, size), normal(steps, 2, 37, kv_heads, size)
+        normalizers = normal(heads, 128, dtype=torch.float32) + 3
+        yield f"later keys {steps}", unrolled.join_later, (q, out, normalizers, later)
+        yield f"later keys back {steps}", unrolled.join_later_backward, (grad, q, out, normalizers, later, grad_q)
 
 
 def grouped_calls(normal, in_fp8, columns, depth):

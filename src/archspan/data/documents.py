@@ -26,6 +26,7 @@ USUAL_NAMES = {
     "turns": ("turns",),
     "image": ("image",),
     "images": ("images",),
+    "finish_reason": ("finish_reason",),
 }
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -48,6 +49,7 @@ class Conversation:
     learned: list[int]  # the assistant's turns that are in the loss
     tools: list[dict[str, Any]] | None
     images: tuple[str, ...] = ()  # the file of each mark in the turns, as the row names it
+    cut_off: bool = False  # the last turn is an answer that ran into a limit, and has no end to learn
 
 
 class Columns:
@@ -224,7 +226,8 @@ def _conversation(given: list[Any], turns: list[Any], found: dict[str, Any], whe
         raise InputError(f"{where}: the conversation has no assistant's turn to learn from. Add one or remove the row.")
     tools = [_function(tool, "a tool", where) for tool in as_list(found.get("tools") or [], "tools", where)]
     files = place_images(messages, of_parts, [image_file(each, where) for each in listed], where) if images else []
-    return Conversation(where, messages, learned, tools or None, tuple(files))
+    cut_off = found.get("finish_reason") == "length" and learned[-1] == len(messages) - 1
+    return Conversation(where, messages, learned, tools or None, tuple(files), cut_off)
 
 
 def _tool_call(call: Any, where: str) -> dict[str, Any]:

@@ -35,7 +35,7 @@ class Sample:
     images: tuple[Image, ...] = ()  # in the order of their tokens
     stem: Stem | None = None
     asked: np.ndarray | None = None  # [n, 3] in place of targets: a row, a token to score there, and the sum it joins
-    states: Any = None  # a target's stored hidden states, once they have been read
+    states: Any = None  # a target's stored hidden states, as a future, once reading has begun
 
 
 class Source(Protocol):

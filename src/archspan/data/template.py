@@ -56,6 +56,8 @@ class ChatTemplate:
 
     def render(self, conversation: Conversation) -> tuple[str, list[tuple[int, int]]]:
         """The text, and the span of characters of each learned turn, its end of turn included."""
+        if conversation.cut_off:
+            return self._unfinished(conversation)
         text = require_unicode(self._render(conversation, conversation.messages), conversation.where)
         self._require_whole(conversation, text)
         if self.image_token and (count := text.count(self.image_token)) != len(conversation.images):
@@ -85,6 +87,18 @@ class ChatTemplate:
     def prompt(self, messages: list[Message], where: str) -> str:
         """The text that the assistant's next turn follows."""
         return self._render(Conversation(where, messages, [], None), messages, add_generation_prompt=True)
+
+    def _unfinished(self, conversation: Conversation) -> tuple[str, list[tuple[int, int]]]:
+        """Ends with the last answer as the model wrote it, which may be in the middle of a thought."""
+        (*earlier, last), mark = conversation.messages, MARKER[::-1]
+        text, spans = self.render(replace(conversation, messages=[*earlier, last | {"content": mark}], cut_off=False))
+        text, thought = text.partition(mark)[0], str(last.get("reasoning_content", "")).strip()
+        if not thought:
+            text = text.removesuffix(self._lead)
+        elif not last["content"] and thought in text[spans[-1][0] :]:
+            text = text[: text.rindex(thought)] + thought
+        text += last["content"]
+        return text, [*spans[:-1], (spans[-1][0], len(text))]
 
     def _takes_parts(self, question: Conversation, image_token: str) -> bool:
         """A vision-language model's template writes the image token for an image part. A language model's fails on

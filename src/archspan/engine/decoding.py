@@ -18,6 +18,7 @@ from torch.nn.functional import pad
 from archspan.data.sample import Sample
 from archspan.engine.resident import Resident
 from archspan.nn.cached import Cache, CachedContext, FillingContext
+from archspan.nn.context import sent
 from archspan.parallel.buffer import round_up
 
 STEPS_AT_ONCE = {"cuda": 8, "cpu": 1}  # between two looks at the slots, if there are as many of those
@@ -70,9 +71,10 @@ class Decoding:
             for _ in range(min(STEPS_AT_ONCE[self._device.type], self._cache.slots)):
                 self._advance()
             lengths, limits, passes = torch.stack([self._lengths, self._limits, self._passes]).tolist()
+            tokens = self._tokens.cpu().numpy()
             for slot, (index, start) in list(running.items()):
                 if (ended := lengths[slot] >= limits[slot]) or unfinished:
-                    yield Completion(index, self._tokens[slot, start : lengths[slot]].tolist(), passes[slot], ended)
+                    yield Completion(index, tokens[slot, start : lengths[slot]].tolist(), passes[slot], ended)
                 if ended:
                     del running[slot]
 
@@ -87,16 +89,19 @@ class Decoding:
     def _fill(self, prompts: dict[int, tuple[int, Sample]]) -> None:
         model, rules = self._model, self._rules
         fed = {slot: model.image_rows(sample) for slot, (_, sample) in prompts.items()}
-        for slot, (index, sample) in prompts.items():
-            length, chances = (
-                len(sample.tokens),
-                np.random.default_rng([rules.seed, index]).random(rules.max_tokens, np.float32),
-            )
-            self._tokens[slot, :length] = torch.from_numpy(sample.tokens)
-            self._chances[slot, length : length + rules.max_tokens] = torch.from_numpy(chances)
-            self._lengths[slot], self._limits[slot], self._passes[slot] = length, length + rules.max_tokens, 0
-            self._drafts[slot] = 0
-            if own := fed[slot]:
+        slots = sent(np.array([*prompts]), self._device)
+        lengths, shape = np.array([len(own.tokens) for _, own in prompts.values()]), (len(prompts), self._cache.room)
+        given, chances = np.zeros(shape, np.int64), np.zeros(shape, np.float32)
+        for row, ((index, sample), length) in enumerate(zip(prompts.values(), lengths, strict=True)):
+            given[row, :length] = sample.tokens
+            drawn = np.random.default_rng([rules.seed, index]).random(rules.max_tokens, np.float32)
+            chances[row, length : length + rules.max_tokens] = drawn
+        self._tokens[slots], self._chances[slots] = sent(given, self._device), sent(chances, self._device)
+        self._lengths[slots], self._limits[slots] = sent(np.stack([lengths, lengths + rules.max_tokens]), self._device)
+        self._passes.index_fill_(0, slots, 0)
+        self._drafts.index_fill_(0, slots, 0)
+        for slot, own in fed.items():
+            if own:
                 self._seen[slot], self._in_image[slot] = own[0][-1], own[1][-1]
 
         tokens = {slot: sample.tokens for slot, (_, sample) in prompts.items() if len(sample.tokens) > 1}

@@ -73,7 +73,10 @@ class DraftTower(LanguageModel):
         later = np.minimum(rows + 1 + shift, last)
         taught = np.where((rows + 1 + shift <= last) & (targets[later] != IGNORED), later, -1)
         own = np.stack([tokens[later], taught]).reshape(2, len(shift), cp.size, -1)[:, :, cp.index]
+        teaches = np.bincount(own[1].clip(min=0).ravel(), minlength=share.rows) > 0
+        own[1] = np.where(own[1] < 0, -1, teaches.cumsum()[own[1]] - 1)
         context.ahead, context.taught = sent(own, device)
+        context.teaching = sent(np.flatnonzero(teaches), device)
         idle = (own[1] < 0).all(0)
         counted = round_up(max(1, len(idle) - int(idle.sum())), ROW_MULTIPLE)
         context.counted, context.hits = sent(np.argsort(idle, kind="stable")[:counted], device), self._hits

@@ -52,7 +52,8 @@ def gradient_dtype(settings: Settings, dp: int) -> torch.dtype:
 
 def estimate(decoder: Decoder, placement: Placement, settings: Settings, teacher: Decoder | None = None) -> Needs:
     """From the models as they are declared, which takes no memory."""
-    needs = (_draft_needs if isinstance(decoder, Draft) else _language_needs)(decoder, placement, settings)
+    job = placement, settings
+    needs = _draft_needs(decoder, *job) if isinstance(decoder, Draft) else _language_needs(decoder, *job)
     if decoder.vision is not None:
         encoder = _encoder_needs(decoder.vision, settings, 4 if settings.train.precision == "fp32" else 2)
         needs = Needs(*map(max if placement.layout.vision.ranks else operator.add, needs, encoder))
@@ -100,12 +101,13 @@ def _language_needs(decoder: Decoder, placement: Placement, settings: Settings) 
     return Needs(held, matrices * (fp8 and not released), sequence * (1.5 if rounds_inputs else 1))
 
 
-def _draft_needs(decoder: Decoder, placement: Placement, settings: Settings) -> Needs:
+def _draft_needs(decoder: Draft, placement: Placement, settings: Settings) -> Needs:
     """As if its state were not sharded. It has the target's embedding and head beside its own weights."""
     sizes, ways, size = decoder.sizes, placement.layout.tp, 4 if settings.train.precision == "fp32" else 2
     own = sum(math.prod(weight.local_shape) for weight in decoder.every_weight())
     row = 12 * sizes.hidden + 4 * sizes.heads * sizes.head_dim + 3 * sizes.mlps["intermediate_size"]
     sequence = size * row * settings.draft.unroll * settings.data.seq_len / (ways * placement.layout.cp)
+    sequence += size * decoder.words * settings.data.seq_len / (ways * placement.layout.cp)  # the target's logits
     return Needs((20 * own + size * sizes.vocabulary * sizes.hidden) / ways, own / ways, sequence)
 
 
@@ -124,7 +126,7 @@ def _encoder_needs(vision: Vision, settings: Settings, size: int) -> Needs:
 def default_micro_batch(
     decoder: Decoder, placement: Placement, settings: Settings, device: torch.device, teacher: Decoder | None = None
 ) -> int:
-    """The largest that is of use and that fits, with a tenth to spare."""
+    """For the fewest passes that are of use and that fit, with a tenth to spare."""
     layout, needs = placement.layout, estimate(decoder, placement, settings, teacher)
     share = -(-settings.train.global_batch // placement.dp)
     limits = (
@@ -132,7 +134,8 @@ def default_micro_batch(
         ENOUGH_ROWS[device.type] * layout.tp * layout.cp / settings.data.seq_len,
         (capacity(device) - needs.state - 2 * needs.fp8_copy) / (1.1 * needs.sequence),
     )
-    return max(1, int(min(limits)))
+    passes = -(-share // max(1, int(min(limits))))
+    return -(-share // passes)  # the smallest that takes no more passes
 
 
 def default_fp8_copies(needs: Needs, settings: Settings, device: torch.device) -> int:

@@ -1,6 +1,7 @@
 """A target's hidden states on disk: a file for each sample, named by its tokens, so any layout and order finds them."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import cast
@@ -18,13 +19,14 @@ from archspan.engine.tower import LanguageModel, Share
 from archspan.errors import InputError
 from archspan.models import Decoder
 from archspan.nn.block import FROZEN, Block, Rows
-from archspan.nn.context import Context, PackedContext
+from archspan.nn.context import Context, PackedContext, pinned
 from archspan.nn.draft import STATES
 from archspan.parallel.collectives import own_rows
 from archspan.parallel.group import Group
 from archspan.parallel.mesh import Mesh
 
 NAMES = (*STATES, "teacher")
+READERS = 4  # threads of a rank
 
 
 def file_of(sample: Sample, folder: Path) -> Path:
@@ -90,24 +92,27 @@ class StateReader(LanguageModel):
 
     def __init__(self, target: Decoder, mesh: Mesh, folder: Path, dtype: torch.dtype) -> None:
         super().__init__(target, mesh, FROZEN)
-        self._folder, self._dtype = folder, dtype
+        self._folder, self._dtype, self._readers = folder, dtype, ThreadPoolExecutor(READERS, "states")
 
     def blocks(self, tp: Group, ep: Group) -> list[Block]:
         return [_Read(self.decoder.sizes.hidden, tp)]
 
     def started(self, sample: Sample, device: torch.device) -> Sample:
-        path = file_of(sample, self._folder)
-        try:
-            states = load_file(path)["states"]
-        except (OSError, SafetensorError) as error:
-            raise InputError(f"teacher.states: cannot read {path} ({error}). Remove it, and run again.") from None
-        return replace(sample, states=states.pin_memory() if device.type == "cuda" else states.clone())
+        return replace(sample, states=self._readers.submit(_read, file_of(sample, self._folder), device))
 
     def context(self, share: Share, cp: Group, device: torch.device) -> PackedContext:
         context, start = cast(_Stored, super().context(share, cp, device)), time.perf_counter()
-        parts = [cast(Tensor, sample.states).to(device, self._dtype, non_blocking=True) for sample in share.samples]
+        parts = [sample.states.result().to(device, self._dtype, non_blocking=True) for sample in share.samples]
         shape = len(NAMES), share.rows - sum(part.shape[1] for part in parts), self.decoder.sizes.hidden
         rows = torch.cat([*parts, torch.zeros(shape, dtype=self._dtype, device=device)], 1)
         context.rows = rows.chunk(cp.size, 1)[cp.index]
         self.waited += time.perf_counter() - start
         return context
+
+
+def _read(path: Path, device: torch.device) -> Tensor:
+    try:
+        states = load_file(path)["states"]
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"teacher.states: cannot read {path} ({error}). Remove it, and run again.") from None
+    return pinned(states, device) if device.type == "cuda" else states.clone()

@@ -16,7 +16,7 @@ from archspan.engine.tower import Share, Tower
 from archspan.errors import InputError
 from archspan.models.vision import Vision
 from archspan.nn.block import Block, Parts
-from archspan.nn.context import sent
+from archspan.nn.context import pinned
 from archspan.nn.vision import TileContext
 from archspan.parallel.group import Group
 from archspan.parallel.mesh import Mesh
@@ -53,7 +53,9 @@ class VisionTower(Tower):
                     f"The model's image processor makes tiles of {own.shape[1:]}, but model.config.vision_config."
                     f"image_size is {side}. Use the processor that belongs to the encoder."
                 )
-            tensor = torch.cat([torch.empty(0, 3, side, side, device=device), *(sent(own, device) for own in decoded)])
+            tensor = torch.empty(tiles, 3, side, side, device=device)
+            for place, own in zip(tensor.split([len(own) for own in decoded]), decoded, strict=True):
+                place.copy_(torch.from_numpy(own), non_blocking=True)
             self.waited += time.perf_counter() - start
             return tensor
 
@@ -62,8 +64,4 @@ class VisionTower(Tower):
 
 
 def _pinned(image: Image, device: torch.device) -> np.ndarray:
-    """So that the main thread has only to queue the copy."""
-    if device.type != "cuda":
-        return image.pixels()
-    with torch.cuda.device(device):
-        return torch.from_numpy(image.pixels()).contiguous().pin_memory().numpy()
+    return pinned(torch.from_numpy(image.pixels()), device).numpy() if device.type == "cuda" else image.pixels()

@@ -181,7 +181,7 @@ def _show(
     if settings.out and len(prompts) > 1:
         log.info("Wrote %d answers to %s.", len(answers), settings.out_folder / "generations.jsonl")
         if cut := sum(not answer.stopped for answer in answers):
-            log.warning("%d of them are cut off at generate.max_tokens. As training data, they would end there.", cut)
+            log.info("%d of them are cut off at generate.max_tokens.", cut)
     elif not streamed:
         print(*map(_as_shown, prompts, answers, chats), sep="\n", flush=True)
     if "acceptance_length" in summary:

@@ -10,6 +10,8 @@ from torch import Tensor
 from archspan.kernels.dispatch import kernel
 from archspan.kernels.fp8 import stored
 
+QUICK_SLOPE = 1.702
+
 
 @kernel
 def activate(x: Tensor, weights: Tensor | None, gated: bool, fp8: bool) -> Tensor:
@@ -32,6 +34,14 @@ def activate_backward(
     sigmoid = torch.sigmoid(gate)
     grad_gate = upstream * up * sigmoid * (1 + gate * (1 - sigmoid))
     return stored(torch.cat([grad_gate, upstream * (gate * sigmoid)], 1), x.dtype, fp8), grad_weights
+
+
+@kernel
+def quick_gelu(x: Tensor, grad: Tensor | None = None) -> Tensor:
+    """CLIP's activation. With `grad`, the gradient of `x` instead."""
+    inner = QUICK_SLOPE * x.float()
+    sigmoid = inner.sigmoid()
+    return (x * sigmoid if grad is None else grad * sigmoid * (1 + inner * (1 - sigmoid))).to(x.dtype)
 
 
 def _activated(x: Tensor, gated: bool) -> Tensor:

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from archspan.kernels.activation import QUICK_SLOPE
 from archspan.kernels.fp8_triton import empty_rows, reciprocal, row_numbers, scale_for, store_rows
 from archspan.kernels.tiles import blocks, row_tile
 
@@ -76,3 +77,21 @@ def activate_backward(
         grad.contiguous(), x.contiguous(), weights, values, scales, grad_weights, rows, int(gated), width, **tile
     )
     return result, grad_weights
+
+
+@triton.jit
+def _activation_quick(
+    x: tl.tensor, grad: tl.tensor, out: tl.tensor, size: int, SLOPE: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    values = tl.load(x + at, at < size, 0.0).to(tl.float32)
+    sigmoid = tl.sigmoid(SLOPE * values)
+    if grad is not None:
+        values = tl.load(grad + at, at < size, 0.0).to(tl.float32) * (1 + SLOPE * values * (1 - sigmoid))
+    tl.store(out + at, (values * sigmoid).to(out.dtype.element_ty), at < size)
+
+
+def quick_gelu(x: Tensor, grad: Tensor | None = None) -> Tensor:
+    out, grad, block = x.new_empty(x.shape), None if grad is None else grad.contiguous(), FORWARD["elements"]
+    _activation_quick[(blocks(x.numel(), block),)](x.contiguous(), grad, out, x.numel(), QUICK_SLOPE, block)
+    return out

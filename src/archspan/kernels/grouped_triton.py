@@ -18,7 +18,7 @@ DEPTH_BYTES = 128
 
 
 @triton.jit
-def _dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor, EXACT: tl.constexpr) -> tl.tensor:
+def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor, EXACT: tl.constexpr) -> tl.tensor:
     if EXACT:
         return tl.dot(a.to(tl.float32), b.to(tl.float32), sums, input_precision="ieee")
     return tl.dot(a, b, sums)
@@ -38,7 +38,7 @@ def _grouped_matmul(
         inner = start + tl.arange(0, STEP)
         a = tl.load(x + row * DEPTH + inner[None, :], inner[None, :] < DEPTH, 0.0)
         b = tl.load(own + inner[:, None].to(tl.int64) * BY_DEPTH, (inner[:, None] < DEPTH) & (column < WIDTH), 0.0)
-        sums = _dot(a if a.dtype == b.dtype else a.to(tl.float32).to(b.dtype), b, sums, EXACT)
+        sums = dot(a if a.dtype == b.dtype else a.to(tl.float32).to(b.dtype), b, sums, EXACT)
     if x_scales is not None:
         sums *= tl.load(x_scales + row)
     if scale is not None:
@@ -53,7 +53,7 @@ def grouped_matmul(x: Tensor, weights: Tensor, scale: Tensor | None, segments: S
     out, (columns,), options = values.new_empty(len(x), width, dtype=x.dtype), *_tiles(x, PRODUCT, width)
     _grouped_matmul[(len(segments.owners) * blocks(width, columns),)](
         values, scales, weights, scale, segments.owners, out, experts, *weights.stride(), width, depth,
-        _exact(x), columns, DEPTH_BYTES // weights.element_size(), **options,
+        is_exact(x), columns, DEPTH_BYTES // weights.element_size(), **options,
     )  # fmt: skip
     return out
 
@@ -77,7 +77,7 @@ def _grouped_outer(
     for start in range(tl.load(bounds + expert), tl.load(bounds + expert + 1), STEP):
         inner = (start + tl.arange(0, STEP)).to(tl.int64)
         left = _rows_of(a, a_scales, inner[None, :], row[:, None], HEIGHT)
-        sums = _dot(left, _rows_of(b, b_scales, inner[:, None], column[None, :], WIDTH), sums, EXACT)
+        sums = dot(left, _rows_of(b, b_scales, inner[:, None], column[None, :], WIDTH), sums, EXACT)
     at = total + (expert.to(tl.int64) * HEIGHT + row[:, None]) * WIDTH + column[None, :]
     inside = (row[:, None] < HEIGHT) & (column[None, :] < WIDTH)
     tl.store(at, sums + tl.load(at, inside).to(tl.float32) if ADD else sums, inside)
@@ -89,12 +89,12 @@ def grouped_outer(total: Tensor, a: Tensor, b: Tensor, segments: Segments, add: 
     experts, height, width = total.shape
     (rows, columns), options = _tiles(a, OUTER, height, width)
     _grouped_outer[blocks(width, columns), blocks(height, rows), experts](
-        total, *values_and_scales(a), *values_and_scales(b), segments.bounds, height, width, add, _exact(a),
+        total, *values_and_scales(a), *values_and_scales(b), segments.bounds, height, width, add, is_exact(a),
         rows, columns, DEPTH_BYTES // a.element_size(), **options,
     )  # fmt: skip
 
 
-def _exact(x: Tensor) -> bool:
+def is_exact(x: Tensor) -> bool:
     return x.dtype == torch.float32 or triton.knobs.runtime.interpret  # which has no product of bf16
 
 

@@ -11,7 +11,7 @@ from archspan.config.rules import EncoderSizes
 from archspan.errors import InputError
 from archspan.nn.block import Block, Parts
 from archspan.nn.layer import Layer
-from archspan.nn.vision import LayerNorm, Patches, PlainMLP, Projector, TileAttention, Tiling
+from archspan.nn.vision import LayerNorm, Patches, PlainMLP, Projector, QuickGelu, TileAttention, Tiling
 from archspan.parallel.weight import Weight
 from archspan.registry import Registry
 
@@ -88,7 +88,8 @@ class Vision(ABC):
         width, std, full = own.hidden_size, own.initializer_range, f"{self.prefix}.{name}"
         attention = TileAttention(f"{full}.self_attn", width, own.num_attention_heads, self.tiling, parts, std)
         names, widths = (f"{full}.mlp.fc1", f"{full}.mlp.fc2"), (width, own.intermediate_size, width)
-        mlp = PlainMLP(names, widths, ACT2FN[own.hidden_act], parts, std)
+        activation = QuickGelu.apply if own.hidden_act == "quick_gelu" else ACT2FN[own.hidden_act]
+        mlp = PlainMLP(names, widths, activation, parts, std)
         return Layer(width, [(self.norm(f"{name}.layer_norm1"), attention), (self.norm(f"{name}.layer_norm2"), mlp)])
 
     def norm(self, name: str) -> LayerNorm:

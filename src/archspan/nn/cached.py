@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention import sdpa_kernel
-from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.nn.functional import pad
 
-from archspan.nn.context import CHANGING_SHAPES, Context, PackedContext, positions_in, sent
+from archspan.kernels.cached import cached_attention
+from archspan.nn.context import Context, PackedContext, positions_in, sent
 from archspan.nn.recurrence import Past, Recurrence
 from archspan.parallel.group import Group
 
@@ -72,24 +72,15 @@ class CachedContext(Context):
     def __init__(self, cache: Cache, tokens: Tensor, starts: Tensor) -> None:
         self._cache, self._places = cache, starts[:, None] + torch.arange(tokens.shape[1], device=tokens.device)
         super().__init__(tokens.flatten(), self._places.flatten())
-        self._slots = torch.arange(len(starts), device=tokens.device)
-        self._masks: dict[int | None, Tensor] = {}
+        self._slots, self._starts = torch.arange(len(starts), device=tokens.device), starts
         self._pending: dict[object, Past] = {}  # after each of the n rows
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, layer: object, window: int | None, coarse: bool) -> Tensor:
         keys, values = self._cache.of_attention(layer, k)
         for kept, new in ((keys, k), (values, v)):
             kept[self._slots[:, None], :, self._places] = new.unflatten(0, self._places.shape)
-        # The heads that share a key are taken as further queries, so that nothing repeats the cache.
-        queries = q.view(*self._places.shape, k.shape[1], -1, q.shape[2]).transpose(1, 2)
-        if window not in self._masks:
-            places = self._places.repeat_interleave(queries.shape[3], 1)[:, None, :, None]
-            distance = places - torch.arange(self._cache.room, device=q.device)
-            unseen = (distance < 0) | (distance >= (window or self._cache.room))
-            self._masks[window] = q.new_zeros(distance.shape).masked_fill_(unseen, -torch.inf)
-        with sdpa_kernel(CHANGING_SHAPES, set_priority=True):
-            out = scaled_dot_product_attention(queries.flatten(2, 3), keys, values, self._masks[window])
-        return out.view(queries.shape).transpose(1, 2).reshape(q.shape)
+        queries = q.unflatten(0, self._places.shape)
+        return cached_attention(queries, keys, values, self._starts, window or self._cache.room).flatten(0, 1)
 
     def recur(self, xbc: Tensor, dt: Tensor, recurrence: Recurrence, layer: object) -> Tensor:
         kept, goes_on = self._cache.of_scan(layer, recurrence, xbc), self._places[:, :1, None] > 0

@@ -139,6 +139,12 @@ def positions_in(lengths: Sequence[int]) -> np.ndarray:
     return np.arange(sum(lengths)) - np.repeat(np.cumsum(lengths) - lengths, lengths)
 
 
+def pinned(tensor: Tensor, device: torch.device) -> Tensor:
+    """In any thread, so that the main one has only to queue the copy to that GPU."""
+    with torch.cuda.device(device):
+        return tensor.contiguous().pin_memory()
+
+
 def sent(array: np.ndarray, device: torch.device) -> Tensor:
     """Without waiting for the device."""
     tensor = torch.from_numpy(np.ascontiguousarray(array))

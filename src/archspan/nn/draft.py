@@ -84,16 +84,20 @@ class DraftHead(Head):
     unroll = 1
     offsets: Tensor  # from each of its words to the target's, unless it has them all
     _hits: Tensor
+    _theirs: tuple[Scored, Tensor]  # the teacher's, once for all steps; and its likeliest words
 
     def forward(self, rows: Rows, context: UnrolledContext) -> Rows:  # type: ignore[override]
-        teacher, losses = context.cp.gathered(self.tp.gathered(rows["teacher"])), []
+        teacher, losses = context.cp.gathered(self.tp.gathered(rows["teacher"])).index_select(0, context.teaching), []
+        theirs = super().teachers(teacher, torch.zeros_like(context.teaching))
+        self._theirs = theirs, self._best(theirs.logits)
         for step, hidden in enumerate(rows["hidden"].chunk(len(context.taught), 1)):
             hidden, taught = gather_rows(self.normed(hidden.contiguous(), context), self.tp), context.taught[step]
             if context.counted is not None:
                 hidden, taught = hidden.index_select(0, context.counted), taught[context.counted]
             self._hits = context.hits[step]
-            chunk = Chunk(hidden, taught.clamp(max=0), teacher[taught.clamp(min=0)])
+            chunk = Chunk(hidden, taught.clamp(max=0), taught.clamp(min=0))
             losses.append(self.loss_of(chunk, context.loss_scale * DECAY**step))
+        del self._theirs
         return {"loss": torch.stack(losses).sum()}
 
     def likeliest(self, hidden: Tensor, context: Context) -> Tensor:
@@ -102,12 +106,17 @@ class DraftHead(Head):
         return words + self.offsets[words].long() if hasattr(self, "offsets") else words
 
     def flops(self, span: float) -> float:
-        return super().flops(span) * self.unroll
+        teaching = 0 if self.teacher is None else 2 * self.teacher.boxes[0].whole[0] * self.teacher.local_shape[1]
+        return (super().flops(span) - teaching) * self.unroll + teaching
+
+    def teachers(self, taught: Tensor, targets: Tensor) -> Scored:
+        """From the numbers of the teacher's rows."""
+        return Scored(*(own.index_select(0, taught) for own in self._theirs[0]))
 
     def taught(self, ours: Scored, chunk: Chunk) -> tuple[Scored, Tensor] | tuple[None, None]:
         theirs, divergence = cast(tuple[Scored, Tensor], super().taught(ours, chunk))
         same, counted = (
-            self._best(ours.logits) == self._best(theirs.logits),
+            self._best(ours.logits) == self._theirs[1][chunk.taught],
             (chunk.targets >= 0) & (self.tp.index == 0),
         )
         self._hits += torch.stack([(same & counted).sum(), counted.sum()])

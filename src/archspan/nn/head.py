@@ -5,7 +5,7 @@ computed right away, over its logits, and nothing is kept or computed twice.
 """
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -25,7 +25,7 @@ CHUNK_LOGITS = {"cuda": 1_250_000_000, "cpu": 2**25}
 class Chunk(NamedTuple):
     hidden: Tensor
     targets: Tensor
-    taught: Tensor | None = None  # the teacher's rows
+    taught: Tensor | None = None  # what `Head.teachers` takes: the teacher's rows
 
 
 class Scored(NamedTuple):
@@ -119,10 +119,13 @@ class Head(Block):
             target, normalizer = every[:, 0].sum(0), every[:, 1].logsumexp(0)
         return Scored(logits, target, normalizer)
 
+    def teachers(self, taught: Tensor, targets: Tensor) -> Scored:
+        return self._scored(taught @ cast(Weight, self.teacher).t(), targets)
+
     def taught(self, ours: Scored, chunk: Chunk) -> tuple[Scored, Tensor] | tuple[None, None]:
         if self.teacher is None or chunk.taught is None:
             return None, None
-        theirs = self._scored(chunk.taught @ self.teacher.t(), chunk.targets)
+        theirs = self.teachers(chunk.taught, chunk.targets)
         self.tp.sum(gap := expected_gap(ours.logits, self.words, theirs.logits, theirs.normalizer))
         return theirs, gap + (ours.normalizer - theirs.normalizer)
 

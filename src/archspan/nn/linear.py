@@ -68,11 +68,13 @@ class Linear(nn.Module):
             x = gather_rows(x, self.tp)
             context.recomputable([x], lambda: [gathered(own, self.tp)])
         matmul = self.matmul if segments is None else GroupedMatmul(self.matmul, segments)
-        y = _Project.apply(x, self.weight, matmul, *(self.adapter.matrices() if self.adapter else (None, None)))
+        later = matmul.fp8 or (self.role == "row" and self.tp.size > 1)  # whether the bias must wait
+        adapter = self.adapter.matrices() if self.adapter else (None, None)
+        y = _Project.apply(x, self.weight, matmul, None if later else self.bias, *adapter)
         y = y if y.shape[1] == self.width else y[:, : self.width]
         if self.role == "row":
             y = scatter_rows(y, self.tp)
-        return y if self.bias is None else y + self.bias
+        return y + self.bias if later and self.bias is not None else y
 
     def flops(self, span: float) -> float:
         """Of one expert, if it has several."""
@@ -105,10 +107,13 @@ def _expert_boxes(outputs: Outputs, inputs: int, expert: int, experts: int) -> I
 
 class _Project(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Weight, matmul: Matmul, down: Tensor | None, up: Tensor | None) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weight: Weight, matmul: Matmul, bias: Weight | None, down: Tensor | None, up: Tensor | None
+    ) -> Tensor:
         x = matmul.operand(x)
         low = None if down is None else matmul.thin(x, down.mT)
-        y = matmul.forward(x, weight, None if low is None or up is None else (low, up))
+        low_rank = None if low is None or up is None else (low, up)
+        y = matmul.forward(x, weight, low_rank) if bias is None else matmul.biased(x, weight, low_rank, bias)
         ctx.weight, ctx.matmul, ctx.adapter = weight, matmul, (down, up, low)
         if weight.requires_grad or low is not None:
             ctx.save_for_backward(*((x.bits, x.scale) if isinstance(x, Fp8) else (x,)))
@@ -122,6 +127,7 @@ class _Project(torch.autograd.Function):
             matmul.add_weight_gradient(grad, x, weight)
         low_rank = None if low is None else (matmul.thin(grad, up), down.mT)
         grad_x = matmul.input_gradient(grad, weight, low_rank) if ctx.needs_input_grad[0] else None
+        grads = grad_x, None, None, grad.sum(0) if ctx.needs_input_grad[3] else None
         if low_rank is None:
-            return grad_x, None, None, None, None
-        return grad_x, None, None, matmul.thin_transposed(x, low_rank[0]).mT, matmul.thin_transposed(grad, low)
+            return *grads, None, None
+        return *grads, matmul.thin_transposed(x, low_rank[0]).mT, matmul.thin_transposed(grad, low)

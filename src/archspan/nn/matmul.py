@@ -38,6 +38,10 @@ class Matmul:
         """`low_rank` is an adapter's part of the result."""
         return with_low_rank(x @ self.stored(weight, True)[0], low_rank)
 
+    def biased(self, x: Tensor, weight: Weight, low_rank: LowRank | None, bias: Tensor) -> Tensor:
+        """`forward`, with a bias that is added before the result is written. Not in FP8."""
+        return with_low_rank(torch.addmm(bias, x, self.stored(weight, True)[0]), low_rank)
+
     def input_gradient(self, grad: Tensor, weight: Weight, low_rank: LowRank | None = None) -> Tensor:
         return with_low_rank(grad @ self.stored(weight, False)[0], low_rank)
 

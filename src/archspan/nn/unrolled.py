@@ -5,20 +5,21 @@ of each later step. The first part is ordinary attention, and the rest joins it 
 """
 
 import copy
-import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from archspan.kernels.attention import Reach, attention, attention_backward, reach
+from archspan.kernels.unrolled import join_later, join_later_backward
 from archspan.nn.context import PackedContext, has_own_attention, sent
 
 
 class UnrolledContext(PackedContext):
     ahead: Tensor  # [steps, T] each step's tokens
-    taught: Tensor  # [steps, T] the teacher's row to learn from, counted over all cp ranks; negative for none
+    teaching: Tensor  # the teacher's rows that any step learns from, counted over all cp ranks
+    taught: Tensor  # [steps, T] the one of those to learn from; negative for none
     hits: Tensor  # [steps, 2] summed over a training step: the rows whose likeliest token is the teacher's, and all
     _seen: list[Tensor]  # the keys and values of the steps so far
 
@@ -54,34 +55,18 @@ class _Attend(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, seen: Reach, q: Tensor, k: Tensor, v: Tensor, *later: Tensor) -> Tensor:
         out, normalizers = _fitting(attention, q)(q, k, v, seen)
-        first, scores = _grouped(normalizers[:, : len(q)].t() * math.log(2), k), _scores(q, later[::2])
-        total = torch.cat([first[None], scores]).logsumexp(0)
-        joint = _grouped(out, k) * (first - total).exp()[..., None]
-        for weight, value in zip((scores - total).exp(), later[1::2], strict=True):
-            joint.addcmul_(weight[..., None], value[:, :, None])
-        normalizers[:, : len(q)] = total.flatten(1).t() / math.log(2)
-        ctx.seen, out = seen, joint.flatten(1, 2).to(q.dtype)
-        ctx.save_for_backward(q, k, v, out, normalizers, (scores - total).exp(), *later)
+        out, normalizers = join_later(q, out, normalizers, _by_step(later))
+        ctx.seen = seen
+        ctx.save_for_backward(q, k, v, out, normalizers, *later)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, out, normalizers, weights, *later = ctx.saved_tensors
+        q, k, v, out, normalizers, *later = ctx.saved_tensors
         grad_q, *grads = _fitting(attention_backward, q)(grad, q, k, v, out, normalizers, ctx.seen, False)
-        grad, grad_q = _grouped(grad.float(), k), _grouped(grad_q.float(), k)
-        mean = (grad * _grouped(out, k)).sum(3)
-        for weight, key, value in zip(weights, later[::2], later[1::2], strict=True):
-            by_score = (weight * ((grad * value[:, :, None]).sum(3) - mean))[..., None] * q.shape[2] ** -0.5
-            grad_q.addcmul_(by_score, key[:, :, None])
-            grads += [(by_score * _grouped(q, k)).sum(2).to(q.dtype), (weight[..., None] * grad).sum(2).to(q.dtype)]
-        return None, grad_q.flatten(1, 2).to(q.dtype), *grads
+        grad_q, grad_later = join_later_backward(grad, q, out, normalizers, _by_step(later), grad_q)
+        return None, grad_q, *grads, *grad_later.flatten(0, 1)
 
 
-def _grouped(x: Tensor, k: Tensor) -> Tensor:
-    """[T, N, ...] to [T, KV heads, heads that share one, ...]."""
-    return x.unflatten(1, (k.shape[1], -1))
-
-
-def _scores(q: Tensor, keys: tuple[Tensor, ...]) -> Tensor:
-    queries = _grouped(q.float() * q.shape[2] ** -0.5, keys[0])
-    return torch.stack([(queries * key[:, :, None]).sum(3) for key in keys])
+def _by_step(later: Sequence[Tensor]) -> Tensor:
+    return torch.stack([*later]).unflatten(0, (-1, 2))

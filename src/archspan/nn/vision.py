@@ -7,13 +7,14 @@ Shape letters: n tiles, P rows of a tile.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import sdpa_kernel
 from torch.nn.functional import layer_norm, pad, scaled_dot_product_attention
 
+from archspan.kernels.activation import quick_gelu
 from archspan.nn.block import Block, Kept, Parts, Rows
 from archspan.nn.context import CHANGING_SHAPES, Context
 from archspan.nn.layer import Mixer
@@ -120,6 +121,19 @@ class TileAttention(Mixer):
         return Kept(5 * size * self.width, 0)
 
 
+class QuickGelu(torch.autograd.Function):
+    """In one pass, where PyTorch takes three."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        return quick_gelu(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return quick_gelu(ctx.saved_tensors[0], grad)
+
+
 class PlainMLP(Mixer):
     """Two projections with any activation between them."""
 
@@ -141,7 +155,7 @@ class PlainMLP(Mixer):
         return self.last(self.activation(self.first(x, context)), context)
 
     def kept(self, size: int, operand: int) -> Kept:
-        return Kept(3 * size * self.inner, 0)
+        return Kept(2 * size * self.inner, 0)
 
 
 class Projector(Block):
