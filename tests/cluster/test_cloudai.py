@@ -39,7 +39,7 @@ def edited(files, tmp_path):
         plot = {"name": "run", "Tests": [{"id": "a", "test_name": own["name"]} | entry for entry in entries]}
         (tmp_path / "tests").mkdir(exist_ok=True)
         for name, table in (("system", site), ("tests/test", own), ("scenario", plot | dict(scenario))):
-            (tmp_path / f"{name}.toml").write_text(tomli_w.dumps(table))
+            (tmp_path / f"{name}.toml").write_text(tomli_w.dumps(table), encoding="utf-8")
         return translate(tmp_path / "scenario.toml", tmp_path / "system.toml", tmp_path / "tests", dict(overrides))
 
     return edited
@@ -151,6 +151,10 @@ def test_a_time_limit_is_read_as_cloudai_reads_it(first, limit, time):
     assert first(entries=[{"time_limit": limit}]).cluster.time == time
 
 
+def test_a_scenario_gives_its_folder_its_name_in_any_script(first):
+    assert first(scenario={"name": "速度 1"}).out == "results/速度 1"
+
+
 def test_options_and_nodes_reach_sbatch(first):
     system = {"account": "lab", "extra_srun_args": "--reservation big --exclusive", "extra_sbatch_args": ["--qos=hi"]}
     entry = {"extra_srun_args": "--comment 'a b'", "nodes": ["n[1-2]"], "exclude_nodes": ["n3", "n4"]}
@@ -195,6 +199,7 @@ def depending(kind, label):
         ({"test": {"extra_env_vars": {"HF_TOKEN": "$NOT_SET_ANYWHERE"}}}, "export HF_TOKEN"),
         ({"test": {"extra_env_vars": {"GPU": "$SLURM_LOCALID"}}}, "extra_env_vars.GPU is refused"),
         ({"system": {"acount": "a"}}, "system.toml: acount is not a setting.*account"),
+        ({"scenario": {"name": "../up"}}, "scenario.toml: name: '../up' cannot be"),
         ({"scenario": {"retries": 1}}, "scenario.toml: retries is not a setting"),
         ({"entries": [{"cmd_args": {"tpp": 1}}]}, "scenario.toml: cmd_args.tpp is not a setting"),
         ({"args": {"tp": [1, 0]}}, "test.toml: cmd_args.tp: layout.tp = 0"),

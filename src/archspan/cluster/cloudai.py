@@ -79,7 +79,9 @@ def translate(scenario: Path, system: Path, tests_dir: Path | None, overrides: M
     site, plot = Keys(notes, (system, read(system))), Keys(notes, (scenario, read(scenario)))
     site.check_refusals()
     site.take("name", str, "")
-    out = Path(site.take("output_path", str)) / _as_name(plot.take("name", str))
+    if not (title := plot.take("name", str)).strip(". ") or "/" in title:
+        plot.fail("name", f"{title!r} cannot be the name of a folder")
+    out = Path(site.take("output_path", str)) / title
     cluster = {"scheduler": "slurm", "partition": site.take("default_partition", str)}
     if account := site.take("account", str, ""):
         cluster["account"] = account
@@ -114,7 +116,7 @@ def translate(scenario: Path, system: Path, tests_dir: Path | None, overrides: M
 def _test(entry: Table, scenario: Path, tests_dir: Path | None, notes: list[str]) -> Keys:
     name = Keys(notes, (scenario, entry)).take("test_name", str, None)
     test = Keys(notes, *([find_test(name, tests_dir, scenario)] if name else []), (scenario, entry))
-    test.files.setdefault("id", scenario)
+    test.files |= dict.fromkeys(("id", "test_name"), scenario)
     if "test_template_name" not in test.left:
         test.fail("test_template_name", "it is missing; a test needs it, or in a scenario test_name")
     for key in ("test_name", "name", "description"):

@@ -67,7 +67,7 @@ REFUSALS = {
     "cmd_args.use_tokendrop": Refusal((False, [False]), "archspan's experts never drop a token"),
     "cmd_args.first_k_dense_replace": Refusal((0,), "the recipes have no dense layers in place of experts"),
     "cmd_args.use_recipes": Refusal((False,), "only the defaults of the performance scripts are known here"),
-    "cmd_args.dryrun": Refusal((False,), "it would be submitted for real; use --dry-run instead"),
+    "cmd_args.dryrun": Refusal((False,), "here only --dry-run on the command line does that"),
     "cmd_args.list_config_variants": Refusal((False,), "there are no variants to choose from"),
 }
 REASONS = {key: reason for reason, keys in NO_EFFECT.items() for key in keys.split()}
@@ -122,8 +122,8 @@ class Keys:
 
     def check_refusals(self) -> None:
         for key, (allowed, why, cure) in REFUSALS.items():
-            if key in self.left and self.left.pop(key) not in allowed:
-                self.refuse(key, why, cure)
+            if key in self.left and (value := self.left.pop(key)) not in allowed:
+                self.refuse(key, f"it is {value!r}, and {why}", cure)
 
     def close(self) -> None:
         """Accounts for every key that was not taken."""
