@@ -64,7 +64,7 @@ def read_metrics(folder: Path, keys: Sequence[str] = KEYS) -> Metrics:
     parts, lines = [np.empty((len(schema), 0))], 0
     with reading(path), path.open("rb") if path.is_file() else BytesIO() as file:
         while text := file.read(CHUNK) + file.readline():
-            if not text.endswith((b"\n", b"}")):  # the line that is being written, or that a crash tore
+            if not text.rstrip(b" \r").endswith((b"\n", b"}")):  # it is being written, or a crash tore it
                 text = text[: text.rfind(b"\n") + 1]
             try:
                 parts.append(_parsed(text, schema))
