@@ -4,6 +4,7 @@ A rank reads only its own samples, and learns a few facts about the others' a st
 out the same owners and the same denominator.
 """
 
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -20,6 +21,8 @@ from archspan.parallel.boxes import overlap
 from archspan.parallel.route import Holding, Owners
 from archspan.parallel.world import World
 
+LONGEST_DELAY = 0.5  # seconds
+
 
 class Facts(NamedTuple):
     length: int
@@ -33,6 +36,7 @@ class Batch:
         """`main` is the tower with the loss. Its replicas take the samples in turn, `micro_batch` each at a time."""
         self._sample, self._facts, self._main, self._width = sample, facts, main, micro_batch * main.mesh.dp
         self._started: dict[tuple[Tower, int], Sample] = {}
+        self.underway = threading.Event()  # once the main tower has begun
         self.size = len(facts)
         self.micros = -(-self.size // self._width)
         self.tokens, self.targets = sum(fact.length for fact in facts), sum(fact.targets for fact in facts)
@@ -48,6 +52,8 @@ class Batch:
         return float(sum(self._load(tower, slot) for slot in range(self.size)) * tower.rows_per_token)
 
     def share(self, tower: Tower, micro: int, replica: int) -> Share:
+        if tower is self._main:
+            self.underway.set()
         slots = self._deal(tower, micro)[replica]
         samples = [self._started.get((tower, slot)) or self._sample(slot) for slot in slots]
         return Share(samples, self._rows(tower, slots), 1 / max(1, self.targets), self.tokens)
@@ -117,9 +123,10 @@ class Loader:
         """A batch for each list of sample numbers, read while the one before it is in use."""
         ahead = None
         for numbers in steps:
-            current, ahead = ahead, self._thread.submit(self._load, read, numbers)
+            current, ahead = ahead, self._thread.submit(self._load, read, numbers, ahead)
             if current is not None:
                 yield self._awaited(current)
+                current.result().underway.set()
         if ahead is not None:
             yield self._awaited(ahead)
 
@@ -131,7 +138,7 @@ class Loader:
         self._waited += time.perf_counter() - start
         return batch
 
-    def _load(self, read: Callable[[int], Sample], numbers: Sequence[int]) -> Batch:
+    def _load(self, read: Callable[[int], Sample], numbers: Sequence[int], before: Future[Batch] | None) -> Batch:
         main, sample = self._towers[-1], cache(lambda slot: read(numbers[slot]))
         own = () if self._replica is None else range(self._replica, len(numbers), main.mesh.dp)
         shared = self._hosts.share([self._facts(sample(slot)) for slot in own])
@@ -139,6 +146,9 @@ class Loader:
         facts = [shared[speakers[slot % main.mesh.dp]][slot // main.mesh.dp] for slot in range(len(numbers))]
         batch = Batch(sample, facts, main, self._micro_batch)
         for tower in (tower for tower in self._towers[:-1] if self._rank in tower.mesh.lane(0)):
+            if before and self._replica is not None:
+                # A step begins with an idle GPU and short kernels, whose launches must not wait for the GIL.
+                before.result().underway.wait(LONGEST_DELAY)
             batch.start(tower, tower.mesh.replica(self._rank) or 0, self._device)
         return batch
 

@@ -22,7 +22,7 @@ from archspan.engine.stages import Stages, Storage
 from archspan.engine.states import StateReader
 from archspan.engine.teacher import Teacher, TeachersEncoder, as_teacher
 from archspan.engine.totals import Totals
-from archspan.engine.tower import LanguageModel, Tower
+from archspan.engine.tower import ScoredModel, Tower
 from archspan.engine.vision import VisionTower
 from archspan.models import Decoder
 from archspan.models.eagle3 import Draft
@@ -60,7 +60,7 @@ def towers_of(
         pp, tp, first = layout.vision.pp, layout.vision.tp, placement.ranks - (layout.vision.ranks or placement.ranks)
         mesh = Mesh(pp, placement.vision_ranks // (pp * tp), tp=tp, first=first, full=full)
         towers.append(VisionTower(decoder.vision, mesh, settings.frozen))
-    return [*towers, LanguageModel(decoder, mesh_of(placement), parts, taught)]
+    return [*towers, ScoredModel(decoder, mesh_of(placement), parts, taught)]
 
 
 def mesh_of(placement: Placement, first: int = 0) -> Mesh:

@@ -15,6 +15,8 @@ from archspan.nn.block import Block, Parts
 from archspan.nn.context import Context, PackedContext, positions_in, sent
 from archspan.nn.forked import Document, ForkedContext
 from archspan.nn.head import Head
+from archspan.nn.layer import Layer
+from archspan.nn.mlp import MLP
 from archspan.parallel.buffer import round_up
 from archspan.parallel.group import Group
 from archspan.parallel.mesh import Mesh
@@ -115,6 +117,16 @@ class LanguageModel(Tower):
             rows = np.argsort(ignored, kind="stable")[:counted]
             context.counted, context.targets = sent(np.stack([rows, own[2, rows]]), device)
         return context
+
+
+class ScoredModel(LanguageModel):
+    """One of which nothing but the head's scores is wanted, so its last MLP can skip the rows without a target."""
+
+    def blocks(self, tp: Group, ep: Group) -> list[Block]:
+        *_, last, _ = blocks = super().blocks(tp, ep)
+        if isinstance(last, Layer) and isinstance(last.pairs[-1][1], MLP):
+            last.narrows = tp.size == 1  # otherwise those rows are unevenly spread
+        return blocks
 
 
 def _documents(sample: Sample) -> list[Document]:

@@ -2,11 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import cast
 
+import torch
 from torch import Tensor, nn
 
 from archspan.nn.block import Block, Kept, Rows, times
-from archspan.nn.context import Context
+from archspan.nn.context import Context, PackedContext
 
 
 class Mixer(nn.Module, ABC):
@@ -28,6 +30,7 @@ class Layer(Block):
     """`hidden += multiplier * mixer(norm(hidden))` for each pair in turn."""
 
     recomputes = True
+    narrows = False  # its last mixer takes only the rows that the head does, and the others come out as zeros
 
     def __init__(self, width: int, pairs: Sequence[tuple[nn.Module, Mixer]], multiplier: float = 1.0) -> None:
         super().__init__()
@@ -36,13 +39,20 @@ class Layer(Block):
 
     def forward(self, rows: Rows, context: Context) -> Rows:
         hidden, branch, fp8_branch = rows["hidden"], None, False
+        counted = cast(PackedContext, context).counted if self.narrows else None
         for norm, mixer in self.pairs:
+            if counted is not None and mixer is self.pairs[-1][1]:
+                hidden, branch = (x if x is None else x.index_select(0, counted) for x in (hidden, branch))  # type: ignore[assignment]
+                fp8_branch = False
             normed, hidden = norm(hidden, branch, context, mixer.fp8_input, fp8_branch)
             branch, fp8_branch = (
                 times(mixer(normed, context), self.multiplier),
                 mixer.fp8_gradient and self.multiplier == 1,
             )
-        return {"hidden": hidden + branch}  # type: ignore[operator]
+        hidden = hidden + branch  # type: ignore[operator]
+        return {
+            "hidden": hidden if counted is None else torch.zeros_like(rows["hidden"]).index_copy_(0, counted, hidden)
+        }
 
     def kept(self, size: int, operand: int, tp: int) -> Kept:
         """Each of the `tp` ranks keeps all the rows that it gathers."""
