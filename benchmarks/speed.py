@@ -37,7 +37,6 @@ class Case(NamedTuple):
     ours: str
     peers: tuple[str, ...] = ()  # the settings of each, on top of ours
     target: float | None = None  # the ratio to the best of them
-    shares: int = 1  # ranks of the job of which this is one
     images: str | None = None  # the JSON file of a case that has them
     target_layers: int = 0  # of a draft's target, which has the other sizes of Qwen3-8B
 
@@ -56,7 +55,6 @@ DRAFT = "eagle3-online data.max_tokens=65537"
 CASES = {
     "8b-fp8": Case(f"{BIG} {FP8}", peers("fp8", 2, 4), 1.32),
     "8b-bf16": Case(f"{BIG} {BF16}", peers("bf16", 2), 1.04),
-    "8b-one-of-16": Case(f"{BIG} {FP8} optimizer.state=fp32 train.global_batch=128", shares=16),
     "8b-lora": Case(f"{BIG} {FP8} lora.rank=16", peers("bf16", 4), 1.67),
     "8b-80gb": Case(f"{BIG} {FP8} train.recompute=selective"),
     "0.6b": Case(f"{SMALL} {FP8}", peers("bf16", 8), 1.26),
@@ -131,7 +129,7 @@ def image_figures(lines, images):
     }
 
 
-def measure(program, words, shares=1, images=None):
+def measure(program, words, images=None):
     with tempfile.TemporaryDirectory() as out:
         started, first, metrics = time.time(), None, Path(out, "metrics.jsonl")
         process = subprocess.Popen([sys.executable, *program, *words, f"out={out}"], stdout=subprocess.DEVNULL)
@@ -143,7 +141,7 @@ def measure(program, words, shares=1, images=None):
             return None
         lines = [json.loads(line) for line in metrics.read_text().splitlines()]
     return {
-        "tokens_per_s": median(line["tokens_per_s"] for line in lines[WARM_UP:]) / shares,
+        "tokens_per_s": median(line["tokens_per_s"] for line in lines[WARM_UP:]),
         "tflops": median(line.get("tflops_per_gpu", 0) for line in lines[WARM_UP:]),
         "peak_memory_gib": lines[-1]["peak_memory_gib"],
         "first_step_s": first,
@@ -196,9 +194,8 @@ def main():
     for name in arguments.cases:
         case = CASES[name]
         words = [*words_of(case, arguments.corpus), *arguments.set]
-        program = ["-m", "archspan", "train"] if case.shares == 1 else [HERE / "one_share.py", str(case.shares)]
         images = case.images and ThreadPoolExecutor(1).submit(images_of_steps, words)  # while ours starts
-        ours = results[name] = measure(program, words, case.shares, images)
+        ours = results[name] = measure(["-m", "archspan", "train"], words, images)
         print(f"{name}: {describe(ours)}", flush=True)
         for settings in () if arguments.no_peer else (own for own in case.peers if arguments.peer in own):
             peer = measure([peer_of(case)], [*words, *settings.split()], images=images)

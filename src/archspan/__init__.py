@@ -21,11 +21,14 @@ __all__ = [
     "GateMissed",
     "InputError",
     "RunError",
+    "doctor",
     "eval",
     "export",
     "generate",
+    "plan",
     "preview",
     "quantize",
+    "report",
     "tokenize",
     "train",
 ]
@@ -66,11 +69,28 @@ def tokenize(config: Config = None, overrides: Overrides = None) -> Path:
     return _run("tokenize", config, overrides)
 
 
-def _run(verb: str, config: Config, overrides: Overrides) -> Any:
+def plan(
+    config: Config = None, overrides: Overrides = None, measure: bool = False, as_json: bool = False
+) -> dict[str, Any]:
+    """Rank the layouts of a training run on `[cluster]`, and check its own. Returns what `--json` prints."""
+    return _run("plan", config, overrides, measure, as_json)
+
+
+def report(*paths: str | Path, last: int = 10) -> dict[str, Any]:
+    """Compare runs, sweeps and Megatron's logs over their `last` steps. Returns what report.json holds."""
+    return import_module("archspan.reports.compare").report(paths, last)
+
+
+def doctor(config: Config = None, overrides: Overrides = None) -> dict[str, Any]:
+    """Check versions, GPUs and an all-reduce over the launched ranks. Returns what was found."""
+    return _run("doctor", config, overrides)
+
+
+def _run(verb: str, config: Config, overrides: Overrides, *options: Any) -> Any:
     uses_a_model = verb in ("eval", "quantize", "export", "generate")
     settings = (load_for_a_model if uses_a_model else load_settings)(config, overrides)
     load_plugins(settings.plugins)
-    result = getattr(import_module(f"archspan.jobs.{verb}"), verb)(settings)
-    if uses_a_model or verb == "train":
+    result = getattr(import_module(f"archspan.jobs.{verb}"), verb)(settings, *options)
+    if uses_a_model or verb in ("train", "plan"):
         gc.collect()  # weights and their buffers refer to each other, and would hold the GPU and the ranks' connections
     return result

@@ -4,6 +4,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -68,13 +69,38 @@ def tokenize(words: Words = None) -> None:
 
 
 @app.command()
+def plan(
+    words: Words = None,
+    measure: Annotated[bool, typer.Option("--measure", help="Run one rank's share on the GPU at hand.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print every layout, as JSON.")] = False,
+) -> None:
+    """Rank a run's layouts by speed, with their memory, and check its own."""
+    _call(partial(archspan.plan, measure=measure, as_json=as_json), words)
+
+
+@app.command()
+def report(
+    paths: Annotated[list[str], typer.Argument(metavar="DIR...", help="Runs, submitted folders or Megatron's logs.")],
+    last: Annotated[int, typer.Option(help="The steps to take the speed over.")] = 10,
+) -> None:
+    """Compare runs, in the terminal and as HTML, CSV and JSON."""
+    archspan.report(*paths, last=last)
+
+
+@app.command()
+def doctor(words: Words = None) -> None:
+    """Check versions, GPUs, and an all-reduce over the launched ranks."""
+    _call(archspan.doctor, words)
+
+
+@app.command()
 def recipes(name: Annotated[str | None, typer.Argument(help="The recipe to print.")] = None) -> None:
     """List the recipes, or print one to edit."""
     if name is not None:
         print(find_config(name).read_text(encoding="utf-8"), end="")
         return
     for recipe, path in recipe_files().items():
-        print(f"{recipe:12} {path.read_text(encoding='utf-8').splitlines()[0].removeprefix('# ')}")
+        print(f"{recipe:20} {path.read_text(encoding='utf-8').splitlines()[0].removeprefix('# ')}")
 
 
 def _call(verb: Callable[[Config, Overrides], object], words: list[str] | None) -> None:

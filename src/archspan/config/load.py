@@ -48,7 +48,18 @@ def updated(settings: Settings, overrides: Mapping[str, Any]) -> Settings:
 
 
 def as_table(settings: Settings) -> Table:
-    return settings.model_dump(mode="json", exclude_none=True)
+    """Under `layout.auto`, what is left to the planner stays unstated."""
+    table = settings.model_dump(mode="json", exclude_none=True)
+    if settings.layout.auto:
+        table["layout"] = settings.layout.model_dump(mode="json", exclude_none=True, exclude_unset=True)
+        if "recompute" not in settings.train.model_fields_set:
+            del table["train"]["recompute"]
+    return table
+
+
+def as_words(overrides: Mapping[str, Any]) -> str:
+    """To paste into a command."""
+    return " ".join(f"{key}={value}" for key, value in overrides.items())
 
 
 def as_toml(settings: Settings) -> str:
@@ -120,7 +131,7 @@ def _read_with_bases(path: Path, children: tuple[Path, ...]) -> Table:
 
 def _overridden(table: Table, overrides: Mapping[str, Any]) -> Table:
     known = [key for key, _ in setting_fields()]
-    for key, value in overrides.items():
+    for key, value in sorted(overrides.items(), key=lambda item: item[0] != "layout.auto"):
         if value is None and not any(f"{key}.".startswith(f"{k}.") or k.startswith(f"{key}.") for k in known):
             raise InputError(_unknown(key))
         for name in reversed(key.split(".")):
@@ -133,6 +144,8 @@ def _merged(below: Table, above: Mapping[str, Any], path: tuple[str, ...] = ()) 
     merged = dict(below)
     if path == ("train",) and any(above.get(key) is not None for key in LENGTH_KEYS):
         merged = {key: value for key, value in below.items() if key not in LENGTH_KEYS}
+    if path == ("layout",) and above.get("auto") is True:
+        merged = {}
     for key, value in above.items():
         old = merged.get(key)
         if isinstance(value, Mapping) and (*path, key) not in REPLACED_WHOLE:

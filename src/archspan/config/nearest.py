@@ -1,9 +1,10 @@
 """Refuses a layout that breaks a rule, and finds the nearest ones that work."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import product
+from typing import Any
 
 from archspan.config.rules import (
     Placement,
@@ -14,6 +15,9 @@ from archspan.config.rules import (
 )
 from archspan.config.schema import LayoutSettings, TeacherLayoutSettings, VisionLayoutSettings
 from archspan.errors import InputError
+
+CHUNKS = (1, 2, 4)  # that a plan tries for vp
+SHARDINGS = (("optimizer", "job"), ("full", "node"), ("full", "job"))
 
 
 def check_layout(placement: Placement) -> None:
@@ -45,6 +49,39 @@ def valid_layouts(placement: Placement) -> Iterator[LayoutSettings]:
             if broken_rule(replace(placement, layout=layout)) is None:
                 yield layout
                 break
+
+
+def every_layout(placement: Placement, stated: Mapping[str, Any]) -> Iterator[list[Placement]]:
+    """All that meet the rules and keep what is `stated`. Those of one list differ only in how much they shard."""
+
+    def of(key: str, choices: Iterable[Any]) -> Iterable[Any]:
+        return [stated[key]] if key in stated else choices
+
+    for tables in _module_layouts(placement, stated):
+        own = replace(placement, layout=LayoutSettings(**tables))
+        ranks, model = max(1, own.language_ranks), own.model
+        widths = _divisors(math.gcd(ranks, model.heads))
+        for tp, cp, pp in product(of("tp", widths), of("cp", widths), of("pp", _divisors(ranks))):
+            if ranks % (tp * cp * pp) or model.heads % (tp * cp) or pp > model.layers:
+                continue
+            chunks = [vp for vp in CHUNKS if vp == 1 or 1 < pp <= model.layers // vp]
+            for vp, ep in product(of("vp", chunks), of("ep", _divisors(math.gcd(model.experts or 1, ranks // pp)))):
+                sizes, found = {"tp": tp, "cp": cp, "pp": pp, "vp": vp, "ep": ep}, dict[object, Placement]()
+                for shard, within in SHARDINGS:
+                    asked = {"shard": stated.get("shard", shard), "shard_within": stated.get("shard_within", within)}
+                    candidate = _with(own, **sizes, **asked)
+                    found.setdefault((candidate.shards > 1 and asked["shard"], candidate.shards), candidate)
+                if broken_rule(candidate) is None:
+                    yield [*found.values()]
+
+
+def _module_layouts(placement: Placement, stated: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """A module shares all ranks, or has a half, a quarter or an eighth to itself. Only a teacher has need of tp."""
+    own = [{"ranks": placement.ranks // part} for part in (2, 4, 8) if placement.ranks >= part]
+    sliced = [table | {"tp": tp} for table in own for tp in {1, placement.per_node}]
+    tried = {"vision": own if placement.model.encoder else [], "teacher": sliced if placement.teacher else []}
+    options = ([stated[key]] if stated.get(key) else [{}, *tables] for key, tables in tried.items())
+    return (dict(zip(tried, tables, strict=True)) for tables in product(*options))
 
 
 def _with(placement: Placement, **tables: object) -> Placement:

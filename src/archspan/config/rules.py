@@ -93,11 +93,6 @@ class Placement:
             return math.gcd(holders, in_a_node)
         return holders if within == "job" else within
 
-    @property
-    def expert_shards(self) -> int:
-        """Likewise for an expert's."""
-        return math.lcm(self.shards * self.layout.tp, self.layout.ep) // self.layout.ep
-
 
 def teacher_has_a_layout(p: Placement) -> str | None:
     if (teacher := p.of_teacher) is None:

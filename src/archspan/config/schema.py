@@ -134,6 +134,8 @@ class TeacherLayoutSettings(Section):
 
 
 class LayoutSettings(Section):
+    auto: bool = False
+    """`train` takes the planner's first choice. It replaces a base's layout, and keeps what is stated beside it."""
     tp: PositiveInt = 1
     """Tensor parallelism, with sequence parallelism."""
     pp: PositiveInt = 1

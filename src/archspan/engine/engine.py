@@ -1,7 +1,6 @@
 """A job's stages and optimizer on this rank, with what the training loop asks of them."""
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -14,7 +13,7 @@ from archspan.config.schema import Settings
 from archspan.engine.batch import Batch, Loader
 from archspan.engine.drafting import DraftTower, Target
 from archspan.engine.loads import Loads
-from archspan.engine.memory import Needs, default_fp8_copies, estimate, gradient_dtype
+from archspan.engine.memory import gradient_dtype
 from archspan.engine.objectives import OBJECTIVES
 from archspan.engine.optimizer import Optimizer
 from archspan.engine.runner import Runner
@@ -41,7 +40,7 @@ def towers_of(
     decoder: Decoder, settings: Settings, placement: Placement, device: torch.device, teacher: Decoder | None = None
 ) -> list[Tower]:
     layout, full, towers, taught = settings.layout, settings.layout.shard == "full", list[Tower](), None
-    parts = _parts(settings, partial(estimate, decoder, placement, settings, teacher), device)
+    parts = _parts(settings)
     if teacher is not None and (own := placement.of_teacher):
         first = placement.language_ranks if layout.teacher.ranks else 0
         if isinstance(decoder, Draft):
@@ -69,11 +68,9 @@ def mesh_of(placement: Placement, first: int = 0) -> Mesh:
     return Mesh(*sizes, first, placement.shards, full=layout.shard == "full")
 
 
-def _parts(settings: Settings, needs: Callable[[], Needs], device: torch.device) -> Parts:
-    train, matmul = settings.train, Matmul()
-    if train.precision == "fp8":
-        copies = train.fp8_copies
-        matmul = Fp8Matmul(default_fp8_copies(needs(), settings, device) if copies is None else copies)
+def _parts(settings: Settings) -> Parts:
+    train = settings.train
+    matmul = Fp8Matmul(1 if train.fp8_copies is None else train.fp8_copies) if train.precision == "fp8" else Matmul()
     # Where the routers stay as they are, or follow a teacher, evening their loads would only pull the model away.
     unbalanced = settings.lora or "language" in settings.frozen or train.objective == "distill"
     return Parts(
@@ -90,7 +87,8 @@ class Engine:
     def __init__(self, towers: Sequence[Tower], settings: Settings, world: World) -> None:
         """The last tower has the loss. The settings' defaults must have been resolved."""
         dtype, self._world, self._seed = DTYPES[settings.train.precision or "fp32"], world, settings.seed
-        storage = Storage(dtype, DTYPES[settings.optimizer.state], gradient_dtype(settings, towers[-1].mesh.dp))
+        micros = settings.train.global_batch / (towers[-1].mesh.dp * (settings.train.micro_batch or 1))
+        storage = Storage(dtype, DTYPES[settings.optimizer.state], gradient_dtype(settings.optimizer, micros))
         self.stages = Stages(towers, storage, settings.data.seq_len, world)
         self.optimizer = Optimizer(self.stages.buffers, settings.optimizer, dtype, settings.seed, world)
         self.loads = Loads(self.stages, settings.train.balance_rate, world)

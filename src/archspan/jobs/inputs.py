@@ -3,6 +3,7 @@
 import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from transformers import PreTrainedTokenizerBase
@@ -23,6 +24,7 @@ from archspan.data.tokenizer import load_tokenizer
 from archspan.engine.objectives import OBJECTIVES
 from archspan.errors import InputError
 from archspan.hub import model_folder
+from archspan.jobs.planning import described_gpu, gpu_at_hand, planner_of, with_first_choice
 from archspan.jobs.resume import check_fork, check_same_course, check_same_run, check_same_teacher
 from archspan.jobs.teacher import check_draft, new_draft, open_teacher, require_no_draft
 from archspan.models import Decoder
@@ -43,6 +45,13 @@ class LazyTokenizer:
         if self.loaded is None:
             self.loaded = tokenizer_of(self.model)
         return self.loaded
+
+
+class Models(NamedTuple):
+    model: StoredModel
+    teacher: StoredModel | None
+    unquantized: StoredModel | None
+    forked: Checkpoint | None
 
 
 @dataclass(frozen=True)
@@ -91,9 +100,23 @@ def open_inputs(settings: Settings, ranks: int | None = None, per_node: int = 1)
     """With `ranks`, the layout is checked too, and before anything slow."""
     settings = with_absolute_paths(settings)
     resumed = _newest_whole(store_of(settings))[0] if settings.out else None
-    forked = unquantized = None
     if resumed:
         check_same_run(resumed, settings)
+    model, teacher, unquantized, forked = open_models(settings, resumed)
+    if resumed:
+        check_same_teacher(resumed, teacher)
+    if settings.layout.auto and ranks:
+        unchecked = placed(model, teacher, settings, ranks, per_node, check=False)
+        gpu = gpu_at_hand() if torch.cuda.is_available() else described_gpu(settings.cluster) or gpu_at_hand()
+        settings = with_first_choice(settings, planner_of(model, teacher, settings, unchecked, gpu))
+    placement = placed(model, teacher, settings, ranks, per_node)
+    data = data_for(tokenizer := LazyTokenizer(model), settings)
+    return Inputs(settings, model, data, tokenizer, resumed, forked, placement, teacher, unquantized)
+
+
+def open_models(settings: Settings, resumed: Checkpoint | None = None) -> Models:
+    """Reads their configs alone."""
+    forked = unquantized = None
     _check_objective(settings)
     if resumed:
         model = continued_model(resumed, settings.model, {})
@@ -112,28 +135,25 @@ def open_inputs(settings: Settings, ranks: int | None = None, per_node: int = 1)
             raise InputError("quantize.flavor is not the model's. Unset it, and give it to `archspan export` instead.")
 
     teacher = _teacher_of(settings, model)
-    if resumed:
-        check_same_teacher(resumed, teacher)
-    placement = placed(model, teacher, settings, ranks, per_node)
     if settings.lora and model.decoder.quantization:
         raise InputError("[lora] cannot adapt a quantized model, since merging would round the adapter away. Unset it.")
     if unquantized and "language" in settings.frozen:
         raise InputError("[quantize] is set, but model.freeze has language. Run `archspan quantize`, and train that.")
     _check_lora_targets(settings, model)
     _check_modules(settings, model)
-    data = data_for(tokenizer := LazyTokenizer(model), settings)
-    return Inputs(settings, model, data, tokenizer, resumed, forked, placement, teacher, unquantized)
+    return Models(model, teacher, unquantized, forked)
 
 
 def placed(
-    model: StoredModel, teacher: StoredModel | None, settings: Settings, ranks: int | None, per_node: int
-) -> Placement:
+    model: StoredModel, teacher: StoredModel | None, settings: Settings, ranks: int | None, per_node: int,
+    check: bool = True,
+) -> Placement:  # fmt: skip
     """With `ranks`, the layout is checked."""
     if (fp8 := settings.train.precision == "fp8") and model.decoder.quantization:
         raise InputError('train.precision = "fp8" would round a quantized model twice. Use train.precision=bf16.')
     sizes = teacher.decoder.sizes if teacher else None
     placement = Placement(model.decoder.sizes, settings.layout, ranks or 1, per_node, fp8, sizes)
-    if ranks:
+    if ranks and check:
         check_layout(placement)
     return placement
 

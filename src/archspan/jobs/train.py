@@ -20,12 +20,12 @@ from archspan.config.course import Course
 from archspan.config.load import updated
 from archspan.config.schema import LENGTH_KEYS, Settings
 from archspan.engine.engine import Engine, towers_of
-from archspan.engine.memory import default_micro_batch
 from archspan.errors import InputError, RunError
 from archspan.jobs.drafts import check_states, with_drafts_words, write_states
 from archspan.jobs.inputs import Inputs, open_inputs, resolved_course, store_of, verified
 from archspan.jobs.launch import launch
 from archspan.jobs.loop import Loop
+from archspan.jobs.planning import gpu_at_hand, planner_of, smaller_than_given
 from archspan.jobs.progress import check_trackers, reporting
 from archspan.jobs.quantize import calibrated
 from archspan.jobs.run_folder import Line, RunFolder, State
@@ -35,6 +35,7 @@ from archspan.jobs.transport import check_transport
 from archspan.jobs.watch import patiently
 from archspan.models.eagle3 import Draft
 from archspan.parallel.world import World
+from archspan.plan.planner import Planner
 
 log = logging.getLogger(__name__)
 
@@ -102,32 +103,32 @@ def _train_on_rank(settings: Settings, world: World, console: Console, inputs: I
     folder = RunFolder(settings.out_folder)
     with folder.logging_to_file(world.rank, world.size):
         with patiently(world):
+            if settings.layout.auto:  # the first rank chooses for all
+                inputs = inputs or (None if world.rank else open_inputs(settings, world.size, world.per_node))
+                settings = world.hosts.share(inputs.settings if inputs else settings)[0]
             inputs = verified(inputs or open_inputs(settings, world.size, world.per_node), world.hosts)
             base, teacher = inputs.base(world.hosts), teacher_weights(inputs.teacher, "teacher.path", world.hosts)
             if teacher and isinstance(inputs.model.decoder, Draft):
                 base, teacher = with_drafts_words(inputs, base, teacher)
             world.hosts.share(None)
-        course = _with_micro_batch(resolved_course(inputs), inputs, world)
+        course = resolved_course(inputs)
+        planner = planner_of(inputs.model, inputs.teacher, course.settings, inputs.placement, gpu_at_hand())
+        choice = min(world.hosts.share(planner.as_given(world.device.type).choice))  # that of the smallest GPU
+        course = replace(course, settings=updated(course.settings, {"train.micro_batch": choice.micro_batch}))
+        with_copies = updated(course.settings, {"train.fp8_copies": choice.fp8_copies})
 
         signals: list[int] = []
         with on_stop_signals(signals.append):
             with (
                 _recording(folder, inputs, course, world, console) as record,
-                _explaining_lack_of_memory(course.settings, world),
+                _explaining_lack_of_memory(planner, world),
             ):
                 if teacher and settings.teacher.states:
                     write_states(inputs, course, teacher, world)
                     gc.collect()  # frees the target
-                loop = Loop(_loaded_engine(inputs, base, teacher, course.settings, world), inputs, course, world)
+                loop = Loop(_loaded_engine(inputs, base, teacher, with_copies, world), inputs, course, world)
                 loop.run(record, asked_to_stop=lambda: bool(signals))
             return world.hosts.share(_end(folder, loop) if world.rank == 0 else {})[0]
-
-
-def _with_micro_batch(course: Course, inputs: Inputs, world: World) -> Course:
-    """Its default follows the memory of the job's smallest GPU, so only the ranks can fill it in."""
-    job = inputs.model.decoder, inputs.placement, course.settings, world.device
-    own = course.settings.train.micro_batch or default_micro_batch(*job, inputs.teaching)
-    return replace(course, settings=updated(course.settings, {"train.micro_batch": min(world.hosts.share(own))}))
 
 
 @contextmanager
@@ -220,18 +221,9 @@ def _description(inputs: Inputs, settings: Settings, world: World) -> str:
 
 
 @contextmanager
-def _explaining_lack_of_memory(settings: Settings, world: World) -> Iterator[None]:
+def _explaining_lack_of_memory(planner: Planner, world: World) -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError as error:
-        cures = {
-            "train.micro_batch=1": settings.train.micro_batch != 1,
-            "train.recompute=selective": settings.train.recompute == "none",
-            "train.recompute=full": settings.train.recompute != "full",
-            "layout.shard=full": settings.layout.shard != "full" and world.size > 1,
-            "optimizer.state=bf16": settings.optimizer.state == "fp32",
-            "more ranks": True,
-        }
-        offered = ", ".join(cure for cure, helps in cures.items() if helps)
         amounts = ". ".join(str(error).split(". ")[1:3])
-        raise RunError(f"rank {world.rank} ran out of GPU memory ({amounts}). Try {offered}.") from None
+        raise RunError(f"rank {world.rank} ran out of GPU memory ({amounts}). {smaller_than_given(planner)}") from None

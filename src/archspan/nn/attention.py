@@ -72,10 +72,8 @@ class Attention(Mixer):
         return 6 * self.sizes.heads * self.sizes.head_dim * (span - unseen)
 
     def kept(self, size: int, operand: int) -> Kept:
-        q, qkv = (
-            count * self.sizes.head_dim for count in (self.sizes.heads, self.sizes.heads + 2 * self.sizes.kv_heads)
-        )
-        return Kept(size * (qkv + q) + (operand != size) * q, size * qkv)
+        q, kv = (count * self.sizes.head_dim for count in (self.sizes.heads, self.sizes.kv_heads))
+        return Kept(size * 2 * (q + kv) + (operand == 1) * q, size * (q + kv))
 
     def _with_whole_head(self, qkv: Tensor) -> Tensor:
         """With more ranks than KV heads, each projects a part of a head, and takes the rest from its neighbours."""

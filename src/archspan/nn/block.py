@@ -66,6 +66,10 @@ class Block(nn.Module, ABC):
         """For a token's forward and backward passes over all tp ranks, in documents of `span` tokens."""
         return flops_within(self, span)
 
+    def kept(self, size: int, operand: int, tp: int) -> Kept:
+        """A value takes `size` bytes, and `operand` where a matmul keeps it. Each tp rank keeps what it gathers."""
+        return Kept(0, 0)
+
     def weights(self) -> Iterator[Weight]:
         return (weight for weight in self.parameters() if isinstance(weight, Weight))
 

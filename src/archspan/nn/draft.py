@@ -7,7 +7,7 @@ from torch import Tensor
 
 from archspan.config.rules import Sizes
 from archspan.nn.attention import Attention, Rotary
-from archspan.nn.block import Block, Parts, Rows
+from archspan.nn.block import Block, Kept, Parts, Rows
 from archspan.nn.context import Context
 from archspan.nn.embedding import Embedding
 from archspan.nn.head import Chunk, Head, Scored
@@ -76,6 +76,12 @@ class DraftLayer(Block):
         normed, hidden = self.mlp_norm(state if self.normed_residual else hidden, attended, context, self.mlp.fp8_input)
         return hidden + self.mlp(normed, context)
 
+    def kept(self, size: int, operand: int, tp: int) -> Kept:
+        width, mixers = self.writes["hidden"], (self.attention.kept(size, operand), self.mlp.kept(size, operand))
+        needed = sum(kept.needed for kept in mixers) + (4 * size + 2 * operand) * width
+        recomputable = sum(kept.recomputable for kept in mixers) + operand * width * (3 * tp - 2)
+        return Kept(self.unroll * needed + len(STATES) * operand * width, self.unroll * recomputable)
+
     def flops(self, span: float) -> float:
         return super().flops(span) * self.unroll - self.join.flops(span) * (self.unroll - 1)
 
@@ -99,6 +105,10 @@ class DraftHead(Head):
             losses.append(self.loss_of(chunk, context.loss_scale * DECAY**step))
         del self._theirs
         return {"loss": torch.stack(losses).sum()}
+
+    def kept(self, size: int, operand: int, tp: int) -> Kept:
+        """With the teacher's logits."""
+        return Kept(self.unroll * super().kept(size, operand, tp).needed + size * self.weight.boxes[0].whole[0], 0)
 
     def likeliest(self, hidden: Tensor, context: Context) -> Tensor:
         """As the target's tokens, on one rank."""

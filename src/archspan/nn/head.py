@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from archspan.kernels.loss import Teaching, expected_gap, log_normalizer, logit_gradient
-from archspan.nn.block import Block, Parts, Rows, Scores, times
+from archspan.nn.block import Block, Kept, Parts, Rows, Scores, times
 from archspan.nn.context import Context, PackedContext
 from archspan.nn.embedding import own_words
 from archspan.nn.norm import RMSNorm
@@ -73,6 +73,10 @@ class Head(Block):
         vocabulary, width = self.weight.boxes[0].whole
         teaching = 0 if self.teacher is None else 2 * self.teacher.local_shape[1]
         return vocabulary * ((6 if self.weight.requires_grad else 4) * width + teaching)
+
+    def kept(self, size: int, operand: int, tp: int) -> Kept:
+        """Its input, and that of the projection's gradient."""
+        return Kept((1 + tp) * size * self.weight.local_shape[1], 0)
 
     def chunks(self, rows: Chunk) -> Iterator[Chunk]:
         count = -(-len(self.reads) * len(rows.hidden) * len(self.weight) // CHUNK_LOGITS[rows.hidden.device.type])

@@ -55,7 +55,6 @@ class Layer(Block):
         }
 
     def kept(self, size: int, operand: int, tp: int) -> Kept:
-        """Each of the `tp` ranks keeps all the rows that it gathers."""
         width = self.writes["hidden"]
         needed, recomputable = map(sum, zip(*(mixer.kept(size, operand) for _, mixer in self.pairs), strict=True))
         return Kept(needed + len(self.pairs) * size * width, recomputable + len(self.pairs) * operand * width * tp)

@@ -26,12 +26,22 @@ class Mesh:
         return self.full and (self.shards or self.dp * self.cp) > 1
 
     @property
+    def expert_shards(self) -> int:
+        """As many ranks share one copy of the experts' state as of the other weights', but at least `ep`."""
+        return math.lcm((self.shards or self.dp * self.cp) * self.tp, self.ep) // self.ep
+
+    @property
+    def size(self) -> int:
+        return self.pp * self.dp * self.cp * self.tp
+
+    @property
     def grid(self) -> np.ndarray:
-        return self.first + np.arange(self.pp * self.dp * self.cp * self.tp).reshape(self.pp, self.dp, self.cp, self.tp)
+        return self.first + np.arange(self.size).reshape(self.pp, self.dp, self.cp, self.tp)
 
     def lane(self, index: int) -> tuple[int, ...]:
         """The ranks at one position of the pipeline."""
-        return tuple(self.grid[index].ravel().tolist())
+        width = self.size // self.pp
+        return tuple(range(self.first + index * width, self.first + (index + 1) * width))
 
     def replica(self, rank: int) -> int | None:
         """Which data-parallel replica a rank works for, if it is in this mesh."""
@@ -68,9 +78,7 @@ class Mesh:
         return self.grid.reshape(self.pp, -1, self.shards or self.dp * self.cp, self.tp)
 
     def _expert_copies(self) -> np.ndarray:
-        """As many ranks share one copy of the experts' state as of the other weights', but at least `ep`."""
-        sharing = math.lcm((self.shards or self.dp * self.cp) * self.tp, self.ep)
-        return self.grid.reshape(self.pp, -1, sharing // self.ep, self.ep)
+        return self.grid.reshape(self.pp, -1, self.expert_shards, self.ep)
 
 
 def _along(grid: np.ndarray, *axes: int) -> list[list[int]]:

@@ -83,6 +83,12 @@ def balance(costs: Sequence[float], parts: int) -> list[range]:
     return [range(start, stop) for start, stop in pairwise(best[len(costs)][1])]
 
 
+def warm_up(stages: int, micros: int, lanes: int, lanes_after: int) -> int:
+    """The forward passes that a lane runs before they alternate with backward ones."""
+    longest_round = -(-micros // max(1, micros // lanes))
+    return lanes_after if stages == 1 else 2 * lanes_after + (stages - 1) * longest_round
+
+
 def _lane_orders(graph: Graph, micros: int) -> tuple[list[list[Pass]], defaultdict[Pass, list[Pass]]]:
     """Each lane's own order, and the passes that must wait for another model's."""
     models: dict[str, dict[tuple[int, ...], list[int]]] = defaultdict(dict)
@@ -117,11 +123,9 @@ def _lane_order(stages: list[int], micros: int, lanes: int, lanes_after: int, le
     rounds = [range(micros * index // count, micros * (index + 1) // count) for index in range(count)]
     forwards = [Pass(stage, micro, False) for turn in rounds for stage in stages for micro in turn]
     backwards = [Pass(stage, micro, True) for turn in rounds for stage in reversed(stages) for micro in turn]
-    warm_up = lead + lanes_after
-    if len(stages) > 1:
-        warm_up += lanes_after + (len(stages) - 1) * max(map(len, rounds))
-    steady = [step for pair in zip(forwards[warm_up:], backwards, strict=False) for step in pair]
-    return forwards[:warm_up] + steady + backwards[len(steady) // 2 :]
+    ahead = lead + warm_up(len(stages), micros, lanes, lanes_after)
+    steady = [step for pair in zip(forwards[ahead:], backwards, strict=False) for step in pair]
+    return forwards[:ahead] + steady + backwards[len(steady) // 2 :]
 
 
 def _simulate(

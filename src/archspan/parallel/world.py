@@ -31,7 +31,7 @@ class World:
         for ranks in map(tuple, partition):
             if len(ranks) > 1:
                 if (purpose, ranks) not in self._groups:
-                    self._groups[purpose, ranks] = self._connect(ranks, host)
+                    self._groups[purpose, ranks] = self.connect(ranks, host)
                 if self.rank in ranks:
                     own = self._groups[purpose, ranks]
         return own
@@ -49,7 +49,7 @@ class World:
         """Every rank, for the main thread's small values."""
         return self.everyone("main thread", host=True)
 
-    def _connect(self, ranks: tuple[int, ...], host: bool) -> Group:
+    def connect(self, ranks: tuple[int, ...], host: bool) -> Group:
         on_gpu = self.device.type == "cuda" and not host
         backend = "fake" if dist.get_backend() == "fake" else "nccl" if on_gpu else "gloo"
         handle = dist.new_group(list(ranks), timeout=NEVER, backend=backend)
