@@ -50,7 +50,7 @@ def train(settings):
         "loss_mask": torch.ones(1, rows, dtype=torch.bool),
     }
     batch = {name: own.cpu().pin_memory() if DEVICE == "cuda" else own for name, own in batch.items()}
-    losses = resolve_loss_config("kl_div", "fused" if DEVICE == "cuda" else "eager")
+    losses = resolve_loss_config("kl_div", "eager")
     passes, clock = run.global_batch // run.micro_batch, time.perf_counter()
     settings.out_folder.mkdir(parents=True, exist_ok=True)
     with (settings.out_folder / "metrics.jsonl").open("w") as metrics:

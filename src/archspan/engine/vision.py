@@ -21,7 +21,7 @@ from archspan.nn.vision import TileContext
 from archspan.parallel.group import Group
 from archspan.parallel.mesh import Mesh
 
-MOST_DECODERS = 8  # threads of a rank
+MOST_DECODERS = 4  # threads of a rank
 
 
 class VisionTower(Tower):
@@ -64,4 +64,8 @@ class VisionTower(Tower):
 
 
 def _pinned(image: Image, device: torch.device) -> np.ndarray:
-    return pinned(torch.from_numpy(image.pixels()), device).numpy() if device.type == "cuda" else image.pixels()
+    return (
+        pinned(torch.from_numpy(np.ascontiguousarray(image.pixels())), device).numpy()
+        if device.type == "cuda"
+        else image.pixels()
+    )

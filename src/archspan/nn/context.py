@@ -142,7 +142,10 @@ def positions_in(lengths: Sequence[int]) -> np.ndarray:
 def pinned(tensor: Tensor, device: torch.device) -> Tensor:
     """In any thread, so that the main one has only to queue the copy to that GPU."""
     with torch.cuda.device(device):
-        return tensor.contiguous().pin_memory()
+        copy = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+    # PyTorch's own copy would start a team on all cores from each thread, and starve the one that launches kernels.
+    np.copyto(copy.view(torch.uint8).numpy(), tensor.contiguous().view(torch.uint8).numpy())
+    return copy
 
 
 def sent(array: np.ndarray, device: torch.device) -> Tensor:
