@@ -1,6 +1,6 @@
 """A draft for SmolLM2-135M-Instruct, trained on its own answers, and its acceptance length on MT-Bench.
 
-    python benchmarks/draft_acceptance.py MT_BENCH.jsonl FOLDER [--model PATH] [--prompts 16000] [--precisions bf16 fp8]
+    python benchmarks/draft_acceptance.py MT_BENCH.jsonl FOLDER [--model PATH] [--prompts 16000] [--precisions bf16]
 
 The model writes the questions too: sampled after the opening of a user's turn, it goes on as a user would. So the only
 outside data is MT-Bench's, which is not trained on. Stages that FOLDER already has are kept.
@@ -34,7 +34,7 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--prompts", type=int, default=16000)
-    parser.add_argument("--precisions", nargs="*", default=["bf16", "fp8"])
+    parser.add_argument("--precisions", nargs="*", default=["bf16"])
     given = parser.parse_args()
     folder, model = given.folder, {"model.path": given.model, "ranks": 1}
     folder.mkdir(parents=True, exist_ok=True)

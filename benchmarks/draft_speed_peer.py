@@ -1,9 +1,10 @@
-"""Trains speculators' EAGLE3 model as its trainer does: compiled, with flex attention and its fused KL loss.
+"""Trains speculators' EAGLE3 model as its trainer does: compiled, with flex attention and its KL loss.
 
     python benchmarks/draft_speed_peer.py [CONFIG] [key=value ...]
 
 It takes the sizes from archspan's settings, and writes `out/metrics.jsonl`. Its states are random and lie in pinned
 memory, so it reads no disk. Weights and optimizer state are in bf16, and its head stays frozen, which is its default.
+The loss is the one for Inductor to fuse, since torch 2.11 cannot compile the other.
 """
 
 import json

@@ -1,15 +1,17 @@
 """Batched greedy generation on one GPU, beside transformers' `generate`.
 
-    python benchmarks/generate_speed.py MODEL QUESTIONS.jsonl [--prompts 512] [--tokens 128] [--batches 256 512]
+    python benchmarks/generate_speed.py MODEL QUESTIONS.jsonl [--prompts 256] [--tokens 128] [--batches 256]
 
 MODEL is a folder with a config and a tokenizer, and both sides draw random weights in bf16. Reading the prompts is
-timed, and loading is not. The peer gets them sorted by length, and each of its batch sizes has a short run first.
+timed, and loading is not. The peer gets them sorted by length, and each of its batch sizes has a short run first. It
+is timed with PyTorch's choice of attention, and without cuDNN's, which makes a plan for each new length.
 """
 
 import argparse
 import json
 import tempfile
 import time
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -37,26 +39,27 @@ def peer(given, conversations):
         tokens = model.generate(**inputs, max_new_tokens=count, do_sample=False, pad_token_id=tokenizer.pad_token_id)
         return tokens[:, inputs.input_ids.shape[1] :].cpu().numel()
 
-    for size in given.batches:
+    for size, cudnn in product(given.batches, (False, True)):
+        torch.backends.cuda.enable_cudnn_sdp(cudnn)
         complete(texts[:size], 3)
         start = time.perf_counter()
         tokens = sum(complete(texts[first : first + size], given.tokens) for first in range(0, len(texts), size))
-        yield size, tokens / (time.perf_counter() - start)
+        yield f"at batch {size}, {'with' if cudnn else 'without'} cuDNN", tokens / (time.perf_counter() - start)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("questions")
-    parser.add_argument("--prompts", type=int, default=512)
+    parser.add_argument("--prompts", type=int, default=256)
     parser.add_argument("--tokens", type=int, default=128)
-    parser.add_argument("--batches", type=int, nargs="*", default=[256, 512])
+    parser.add_argument("--batches", type=int, nargs="*", default=[256])
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as out:
         summary, conversations = ours(given, out)
     print(environment(), summary, flush=True)
-    for size, speed in peer(given, conversations) if given.batches else ():
-        print(f"peer at batch {size}: {speed:,.0f} tokens/s; {summary['tokens_per_s'] / speed:.2f}x, target 3x")
+    for name, speed in peer(given, conversations) if given.batches else ():
+        print(f"peer {name}: {speed:,.0f} tokens/s; {summary['tokens_per_s'] / speed:.2f}x, target 3x")
 
 
 if __name__ == "__main__":

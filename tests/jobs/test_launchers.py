@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 
 import pytest
 
@@ -143,19 +144,18 @@ def test_bad_input_that_only_the_started_ranks_find_gives_status_2(launch, tmp_p
     assert "mean-00000.safetensors does not match its checksum" in job.stderr
 
 
-def join_a_fake_group():
+def join_a_group(path, rank):
     import torch.distributed as dist
-    import torch.testing._internal.distributed.fake_pg  # noqa: F401, which registers the backend
 
-    dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=4)
+    dist.init_process_group("gloo", init_method=f"file://{path}", rank=rank, world_size=2)
 
 
-def test_a_process_group_that_the_caller_made_is_used(start, tmp_path, documents):
-    job = start(
-        run_settings(tmp_path, documents, train__global_batch=8, checkpoint__save=False), before=join_a_fake_group
-    )
-    assert job.status() == 0, job.stderr
-    assert record(tmp_path)["layouts"][0]["dp"] == 4
+def test_a_process_group_that_the_caller_made_is_used(start, tmp_path, documents, unbroken):
+    settings = run_settings(tmp_path / "run", documents, train__steps=8)
+    jobs = [start(settings, before=partial(join_a_group, tmp_path / "store", rank)) for rank in range(2)]
+    assert [job.status() for job in jobs] == [0, 0], jobs[0].stderr
+    assert record(tmp_path / "run")["layouts"][0]["dp"] == 2
+    assert_same_losses(tmp_path / "run", unbroken)
 
 
 def test_two_slurm_nodes_match_one_process(start, slurm, tmp_path, documents, unbroken):

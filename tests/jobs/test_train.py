@@ -110,13 +110,13 @@ def test_an_error_in_one_process_finishes_the_save_and_leaves_nothing_running(ea
 
 
 @pytest.mark.parametrize("method", ["load", "gradient"])
-def test_running_out_of_gpu_memory_names_the_cures_that_are_left(method, documents, tmp_path, monkeypatch):
+def test_running_out_of_gpu_memory_offers_settings_that_take_less(method, documents, tmp_path, monkeypatch):
     def exhausted(*_):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB. GPU 0 has 1 GiB free. And so on.")
 
     monkeypatch.setattr(Engine, method, exhausted)
-    with pytest.raises(archspan.RunError, match=r"allocate 2 GiB.*Try train.micro_batch=1, optimizer.state=bf16, more"):
-        train(tmp_path, documents, train__recompute="full")
+    with pytest.raises(archspan.RunError, match=r"allocate 2 GiB.*This would fit: .*train.micro_batch=\d\b"):
+        train(tmp_path, documents, data__path="mock", data__seq_len=8192, train__micro_batch=64, train__global_batch=64)
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,7 @@ def joined(rank: LaunchedRank, store: dist.Store | None, timeout: float) -> Iter
         _wait_for_everyone(own, rank, timeout)
         dist.init_process_group("gloo", store=own, rank=rank.number, world_size=rank.ranks, timeout=NEVER)
     world = World(choose_device(rank.local), rank.number, rank.ranks, rank.per_node)
-    if world.device.type == "cuda" and dist.get_backend() != "fake":
+    if world.device.type == "cuda":
         _allow_shared_gpus(world)
     # A connection of its own, so that the watch is heard while the main thread waits on the store.
     yield world, dist.PrefixStore(f"{prefix}/watch", cast(Any, store).clone())  # torch's stubs lack the method

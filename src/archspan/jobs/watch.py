@@ -36,9 +36,6 @@ Report = Callable[[ArchspanError], object]
 @contextmanager
 def watched(world: World, store: dist.Store, timeout: float, report: Report) -> Iterator[None]:
     """Is left once every rank has finished. After a failure, one rank calls `report` and all the processes exit."""
-    if dist.get_backend() == "fake":  # one rank's share of a larger job, with nobody to watch
-        yield
-        return
     world.hosts.share(None)
     watch = _Watch(world, store, timeout, report)
     try:

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from archspan.kernels.tiles import blocks
 
-FORWARD = {"SPAN": 32, "COLUMNS": 256, "STAGES": 4, "UNROLL": 2, "num_warps": 1}
-BACKWARD = {"SPAN": 64, "COLUMNS": 256, "STAGES": 6, "UNROLL": 1, "num_warps": 1}
+FORWARD = {"SPAN": 32, "COLUMNS": 256, "STAGES": 5, "UNROLL": 2, "num_warps": 1}
+BACKWARD = {"SPAN": 128, "COLUMNS": 256, "STAGES": 6, "UNROLL": 2, "num_warps": 1}
 
 
 @triton.jit

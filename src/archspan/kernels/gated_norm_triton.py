@@ -11,7 +11,7 @@ from archspan.kernels.tiles import power_of_two, row_tile
 FORWARD = {"per_thread": 32}
 BACKWARD = {"per_thread": 16}
 # A program of the backward pass sums the weight's gradient over many rows, and loads ahead of the row that it is at.
-LOOP = {"warps": 2112, "stages": 3}
+LOOP = {"warps": 1056, "stages": 4}
 
 
 def _tile(width: int, groups: int, per_thread: int) -> dict[str, int]:

@@ -51,8 +51,7 @@ class World:
 
     def connect(self, ranks: tuple[int, ...], host: bool) -> Group:
         on_gpu = self.device.type == "cuda" and not host
-        backend = "fake" if dist.get_backend() == "fake" else "nccl" if on_gpu else "gloo"
-        handle = dist.new_group(list(ranks), timeout=NEVER, backend=backend)
+        handle = dist.new_group(list(ranks), timeout=NEVER, backend="nccl" if on_gpu else "gloo")
         if self.rank not in ranks:
             return Group(ranks, -1)
         group = Group(ranks, ranks.index(self.rank), handle)

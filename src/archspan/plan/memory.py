@@ -67,7 +67,7 @@ def _of_lanes(load: Load, work: Work) -> np.ndarray:
     layer = rows * (again + np.where(row.backward > 0, 0.6, 2) * largest.moved)
     logits = rows * largest.logits
     chunk = logits / np.maximum(1, np.ceil(logits / CHUNK_LOGITS["cuda"]))
-    per_logit = size + work.settings.train.fp8_head * (work.settings.train.precision == "fp8")
+    per_logit = size + work.fp8_head
     head = chunk * per_logit + (logits > 0) * rows * mesh.tp * 3 * size * load.census.width
     return np.stack([weights, gradients, optimizer, activations, np.maximum(layer, head) + passing])
 

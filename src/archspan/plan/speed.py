@@ -71,7 +71,7 @@ def _pass(load: Load, work: Work, gpu: Gpu) -> np.ndarray:
     again = {"none": 0.0, "selective": 0.2 * rows * moved / bandwidth, "full": 0.0}[choice.recompute]
     host = MIXER_SECONDS * row.mixers + ROUTER_SECONDS * row.routers
     if choice.recompute == "full":
-        head = rows * 6 * load.census.width * row.logits / MATMUL / (fp8 if work.settings.train.fp8_head else plain)
+        head = rows * 6 * load.census.width * row.logits / MATMUL / (fp8 if work.fp8_head else plain)
         again, host = (layers - head) * np.where(own.learning > own.frozen, 0.32, 0.43), host * (1 + learns / 3)
     uncopied = 2 if load.mesh.releases else 2 - choice.fp8_copies
     casts = own.in_fp8 * (0, 2, 6)[uncopied] + own.rounded * 2 * size * load.mesh.releases

@@ -69,6 +69,10 @@ class Work:
         summed = gradient_dtype(self.settings.optimizer, self.micros).itemsize
         return value_bytes(self.settings), summed, 4 if self.settings.optimizer.state == "fp32" else 2
 
+    @property
+    def fp8_head(self) -> bool:
+        return self.settings.train.fp8_head and self.settings.train.precision == "fp8"
+
     def by_ranks(self) -> list[list[Load]]:
         """Those that run on the same ranks."""
         firsts = dict.fromkeys(load.mesh.first for load in self.loads)
