@@ -8,6 +8,7 @@ The verbs import their jobs when called, so that importing this package doesn't 
 """
 
 import gc
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ __all__ = [
     "GateMissed",
     "InputError",
     "RunError",
+    "cancel",
     "doctor",
     "eval",
     "export",
@@ -29,6 +31,8 @@ __all__ = [
     "preview",
     "quantize",
     "report",
+    "status",
+    "submit",
     "tokenize",
     "train",
 ]
@@ -76,8 +80,30 @@ def plan(
     return _run("plan", config, overrides, measure, as_json)
 
 
+def submit(
+    config: Config = None, overrides: Overrides = None, *, dry_run: bool = False, wait: bool = False,
+    system: Config = None, tests_dir: Config = None,
+) -> dict[str, Any]:  # fmt: skip
+    """Run a job, a pipeline or a sweep, here or on Slurm. With `system`, `config` is a CloudAI scenario."""
+    paths = (own and Path(own).expanduser() for own in (system, tests_dir))
+    return import_module("archspan.cluster.submit").submit(config, overrides or {}, dry_run, wait, *paths)
+
+
+def status(folder: str | Path) -> dict[str, Any]:
+    """Show where the jobs of a submitted folder stand. Returns each one's name, state, id and note."""
+    return import_module("archspan.cluster.follow").show(Path(folder).expanduser().resolve())
+
+
+def cancel(folder: str | Path) -> dict[str, Any]:
+    """End the jobs of a submitted folder. Returns their `status`, once runs have saved."""
+    return import_module("archspan.cluster.follow").cancel(Path(folder).expanduser().resolve())
+
+
 def report(*paths: str | Path, last: int = 10) -> dict[str, Any]:
     """Compare runs, sweeps and Megatron's logs over their `last` steps. Returns what report.json holds."""
+    for path in paths:
+        with suppress(ArchspanError):  # a job that ended without a word gets its state, if the scheduler is here
+            import_module("archspan.cluster.follow").standings(Path(path).expanduser().resolve())
     return import_module("archspan.reports.compare").report(paths, last)
 
 

@@ -27,6 +27,7 @@ Words = Annotated[
     list[str] | None,
     typer.Argument(metavar="[CONFIG] [key=value ...]", help="A TOML file or a recipe's name, then settings."),
 ]
+Submitted = Annotated[str, typer.Argument(metavar="DIR", help="The `out` that `submit` was given.")]
 
 
 @app.command()
@@ -76,6 +77,30 @@ def plan(
 ) -> None:
     """Rank a run's layouts by speed, with their memory, and check its own."""
     _call(partial(archspan.plan, measure=measure, as_json=as_json), words)
+
+
+@app.command()
+def submit(
+    words: Words = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only check the jobs and write their scripts.")] = False,
+    wait: Annotated[bool, typer.Option("--wait", help="Return once the jobs have ended.")] = False,
+    system: Annotated[str | None, typer.Option(metavar="FILE", help="CloudAI's; CONFIG is then a scenario.")] = None,
+    tests_dir: Annotated[str | None, typer.Option(metavar="DIR", help="CloudAI's test files.")] = None,
+) -> None:
+    """Run a job, a pipeline or a sweep, here or on Slurm."""
+    _call(partial(archspan.submit, dry_run=dry_run, wait=wait, system=system, tests_dir=tests_dir), words)
+
+
+@app.command()
+def status(folder: Submitted) -> None:
+    """Show where a submitted folder's jobs stand."""
+    archspan.status(folder)
+
+
+@app.command()
+def cancel(folder: Submitted) -> None:
+    """End a submitted folder's jobs. Runs save first."""
+    archspan.cancel(folder)
 
 
 @app.command()

@@ -10,6 +10,7 @@ A job's name is its step's, or for a point of a sweep `step/N`.
 
 import re
 import tomllib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -20,7 +21,7 @@ from archspan.errors import InputError
 RECORD = "submission.json"
 RESERVED = ("jobs", "code")
 State = Literal["waiting", "running", "finished", "gate_missed", "failed", "cancelled", "skipped", "refused"]
-LOG_TAIL = 2**16  # bytes in which to look for a failure's cause
+LOG_TAIL = 2**16  # bytes
 
 
 class Job(BaseModel):
@@ -28,7 +29,7 @@ class Job(BaseModel):
     verb: str
     key: str = ""  # stands for its settings and its inputs
     after: list[str] = []  # names of jobs
-    when: Literal["finished", "gate_missed", "ended"] = "finished"  # what those must have come to
+    when: Literal["finished", "gate_missed", "ended", "tried"] = "finished"  # what those must have come to
     swept: list[str] = []  # the keys that set it apart from the other points of its sweep
     metric: str | None = None  # of metrics.jsonl, which ranks those points
     refusal: str | None = None  # why it was never queued
@@ -37,6 +38,12 @@ class Job(BaseModel):
     @property
     def step(self) -> str:
         return self.name.partition("/")[0]
+
+    def may_run(self, before: Sequence[State]) -> bool:
+        """Once the jobs of `after` have ended in those states."""
+        if self.when == "gate_missed":
+            return "gate_missed" in before
+        return "skipped" not in before if self.when == "tried" else self.when == "ended" or {*before} <= {"finished"}
 
 
 class Submission(BaseModel):
@@ -69,6 +76,12 @@ class JobFiles:
         text: Any = self.state.read_text().strip() if self.state.is_file() else ""
         return text or "waiting"
 
+    def set_state(self, state: State, cause: str | None = None) -> None:
+        if cause:
+            with self.log.open("a", encoding="utf-8") as log:
+                log.write(f"archspan: {cause}\n")
+        self.state.write_text(f"{state}\n")
+
     def point(self, keys: list[str]) -> dict[str, Any]:
         """Its values of those settings. Empty until a search has chosen them."""
         if not self.settings.is_file():
@@ -81,9 +94,14 @@ class JobFiles:
 
     def cause(self) -> str:
         """Of a failure: the first line of archspan's last message, or else the log's last line."""
-        if not self.log.is_file():
-            return ""
-        with self.log.open("rb") as file:
-            file.seek(max(0, self.log.stat().st_size - LOG_TAIL))
-            text = file.read().decode(errors="replace").rpartition("\n== ")[2]  # its last attempt
-        return [*text.strip().splitlines()[-1:], *re.findall(r"^archspan: (.+)", text, re.MULTILINE), ""][-2:][0]
+        text = tail(self.log).rpartition("\n== ")[2]  # its last attempt
+        messages = re.findall(r"^archspan: (.+)", text, re.MULTILINE)
+        return (messages or text.strip().splitlines() or [""])[-1]
+
+
+def tail(path: Path) -> str:
+    if not path.is_file():
+        return ""
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - LOG_TAIL))
+        return file.read().decode(errors="replace")

@@ -17,8 +17,6 @@ TOKEN = "hf_0123456789abcdef"
 
 def settings_of(table, step, **point):
     own = {key: value for key, value in step.items() if key not in ("name", "verb", "base", "after", "when", "sweep")}
-    if own["layout"] == {"auto": True}:  # `submit` has the planner replace it
-        del own["layout"]
     top = {"out": table["out"]} | {f"cluster.{key}": value for key, value in table["cluster"].items()}
     return load_settings(step["base"], top | own | point)
 

@@ -1,1 +1,1 @@
-"""From a file of steps to jobs on a cluster."""
+"""Submits jobs, pipelines and sweeps, here or to Slurm, and follows them. Only checking a job imports torch."""

@@ -55,7 +55,7 @@ class ClusterSettings(Section):
     min_nodes: PositiveInt | None = None
     """The fewest that it starts or resumes on, when no more are free. Default: `nodes`."""
     gpus_per_node: NonNegativeInt | None = None
-    """Each runs one rank. With 0, `ranks` are spread over the nodes. Default: this machine's, or the usual of `gpu`."""
+    """Each runs one rank. With 0, `ranks` are spread over the nodes. Default: all that a node has."""
     gpu: Line | None = None
     """`a100`, `h100`, `h200`, `b200`, `gb200`, `b300` or `gb300`. Default: this machine's."""
     figures: dict[str, PositiveFloat] = Field(default_factory=dict)
@@ -90,6 +90,10 @@ class ClusterSettings(Section):
     """Further options, each in one piece, such as `--qos=high`."""
     srun_args: tuple[Line, ...] = ()
     """Likewise."""
+
+    @property
+    def runtime(self) -> str:
+        return self.container_runtime or ("apptainer" if str(self.container).endswith(".sif") else "pyxis")
 
     @field_validator("time", mode="before")
     @classmethod

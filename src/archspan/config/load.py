@@ -26,15 +26,23 @@ REPLACED_WHOLE = {("data", "path")}
 
 def load_settings(config: Config = None, overrides: Overrides = None) -> Settings:
     """`overrides` has dotted keys or nested tables, and `None` unsets a key."""
-    table = _read_with_bases(find_config(config), ()) if config is not None else {}
-    settings = _validate(_overridden(table, overrides or {}))
+    if isinstance((table := read_table(config)).get("steps"), list) or "sweep" in table:
+        raise InputError(f"{config} has [[steps]] or a [sweep]. Run it with `archspan submit`.")
+    settings = validated(overridden(table, overrides or {}))
     _check_homes(settings)
     return settings
+
+
+def read_table(config: Config) -> Table:
+    """With its bases below it."""
+    return {} if config is None else _read_with_bases(find_config(config), ())
 
 
 def load_for_a_model(config: Config, overrides: Overrides) -> Settings:
     """For verbs that use a finished model. A training run's settings name the one that it starts from."""
     settings, own = load_settings(config, overrides), load_settings(config)
+    if settings.layout.auto:
+        raise InputError("layout.auto chooses for `train` alone. Unset it.")
     if settings.model.path == own.model.path and any(getattr(own.train, key) is not None for key in LENGTH_KEYS):
         raise InputError(
             f"{config} describes a training run, so its model is the untrained one. "
@@ -44,7 +52,7 @@ def load_for_a_model(config: Config, overrides: Overrides) -> Settings:
 
 
 def updated(settings: Settings, overrides: Mapping[str, Any]) -> Settings:
-    return _validate(_overridden(as_table(settings), overrides))
+    return validated(overridden(as_table(settings), overrides))
 
 
 def as_table(settings: Settings) -> Table:
@@ -75,7 +83,7 @@ def parse_overrides(words: Iterable[str]) -> Table:
         if not equals:
             raise InputError(f"{word!r} is not a setting. Write key=value, and name the config file first.")
         overrides.pop(key, None)  # a repeated key takes its last place in the order
-        overrides[key] = _parse_value(text, fields.get(key)) if text else None
+        overrides[key] = _parse_value(text, fields.get(key) or _of_a_step(key, fields)) if text else None
     return overrides
 
 
@@ -98,6 +106,10 @@ def find_config(name: str | os.PathLike[str], folder: Path = Path()) -> Path:
     raise InputError(f"{os.fspath(name)!r} is neither a file nor a recipe. The recipes are {', '.join(recipes)}.")
 
 
+def _of_a_step(key: str, fields: Mapping[str, FieldInfo]) -> FieldInfo | None:
+    return next((fields[own] for own in fields if key.startswith("steps.") and key.endswith(f".{own}")), None)
+
+
 def _parse_value(text: str, field: FieldInfo | None) -> Any:
     try:
         (value,) = tomllib.loads(f"table = {{value = {text}}}")["table"].values()  # here `#` cannot start a comment
@@ -117,49 +129,67 @@ def _accepts(field: FieldInfo, value: Any) -> bool:
 def _read_with_bases(path: Path, children: tuple[Path, ...]) -> Table:
     if path.resolve() in children:
         raise InputError(f"{path}: `base` leads back to this file. Remove the loop.")
-    try:
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise InputError(f"{path}: not a readable TOML file in UTF-8: {error}") from None
+    table = _read(path)
+    steps = [own for own in table["steps"] if isinstance(own, dict)] if isinstance(table.get("steps"), list) else []
+    for own in (table, *steps):  # what a file names is found beside it
+        if isinstance(own.get("cluster"), str):
+            own["cluster"] = _read_cluster(path.parent / os.path.expanduser(own["cluster"]))  # noqa: PTH111
+        if own is not table and isinstance(own.get("base"), str):
+            own["base"] = str(find_config(own["base"], path.parent))
     if "base" not in table:
         return table
     name = str(table.pop("base"))
     names_itself = (path.parent / name).resolve() == path.resolve() and name in recipe_files()
     base = recipe_files()[name] if names_itself else find_config(name, path.parent)
-    return _merged(_read_with_bases(base, (*children, path.resolve())), table)
+    return merged(_read_with_bases(base, (*children, path.resolve())), table)
 
 
-def _overridden(table: Table, overrides: Mapping[str, Any]) -> Table:
+def _read(path: Path) -> Table:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path}: not a readable TOML file in UTF-8: {error}") from None
+
+
+def _read_cluster(path: Path) -> Table:
+    """Its keys may stand under `[cluster]`, or alone."""
+    table = _read(path)
+    return table["cluster"] if table.keys() == {"cluster"} else table
+
+
+def overridden(table: Table, overrides: Mapping[str, Any]) -> Table:
     known = [key for key, _ in setting_fields()]
     for key, value in sorted(overrides.items(), key=lambda item: item[0] != "layout.auto"):
         if value is None and not any(f"{key}.".startswith(f"{k}.") or k.startswith(f"{key}.") for k in known):
             raise InputError(_unknown(key))
+        if key == "cluster" and isinstance(value, str | os.PathLike):
+            value = _read_cluster(Path(os.path.expanduser(value)))  # noqa: PTH111
         for name in reversed(key.split(".")):
             value = {name: value}
-        table = _merged(table, value)
+        table = merged(table, value)
     return table
 
 
-def _merged(below: Table, above: Mapping[str, Any], path: tuple[str, ...] = ()) -> Table:
-    merged = dict(below)
+def merged(below: Table, above: Mapping[str, Any], path: tuple[str, ...] = ()) -> Table:
+    table = dict(below)
     if path == ("train",) and any(above.get(key) is not None for key in LENGTH_KEYS):
-        merged = {key: value for key, value in below.items() if key not in LENGTH_KEYS}
+        table = {key: value for key, value in below.items() if key not in LENGTH_KEYS}
     if path == ("layout",) and above.get("auto") is True:
-        merged = {}
+        table = {}
     for key, value in above.items():
-        old = merged.get(key)
+        old = table.get(key)
         if isinstance(value, Mapping) and (*path, key) not in REPLACED_WHOLE:
-            inner = _merged(old if isinstance(old, dict) else {}, value, (*path, key))
-            if inner or not value or key in merged:  # unsetting a key doesn't create its table
-                merged[key] = inner
-        elif value is None:
-            merged.pop(key, None)
+            inner = merged(old if isinstance(old, dict) else {}, value, (*path, key))
+            if inner or not value or key in table:  # unsetting a key doesn't create its table
+                table[key] = inner
+        elif value is None or (value == "" and key == "path"):  # a file has no other way to unset one
+            table.pop(key, None)
         else:
-            merged[key] = os.fspath(value) if isinstance(value, os.PathLike) else value
-    return merged
+            table[key] = os.fspath(value) if isinstance(value, os.PathLike) else value
+    return table
 
 
-def _validate(table: Table) -> Settings:
+def validated(table: Table) -> Settings:
     try:
         return Settings.model_validate(table)
     except ValidationError as error:
@@ -176,7 +206,9 @@ def _validate(table: Table) -> Settings:
     key = next((key for key, _ in setting_fields() if f"{where}.".startswith(f"{key}.")), where)
     own = [p for p in problems if f"{'.'.join(map(str, p['loc']))}.".startswith(f"{key}.")]
     reasons = dict.fromkeys(_reworded(p["msg"]) for p in own)
-    given = "" if isinstance(first["input"], dict) else f" = {first['input']!r}"
+    given = (
+        "" if isinstance(first["input"], dict) or key in ("cluster.env", "cluster.setup") else f" = {first['input']!r}"
+    )
     raise InputError(f"{key}{given}: {', or '.join(reasons)}.")
 
 

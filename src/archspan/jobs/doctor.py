@@ -117,7 +117,8 @@ def _unsupported() -> Iterator[str]:
     """By the package's own metadata, and for Triton by torch's."""
     lines = [line for line in metadata.requires("torch") or () if Requirement(line).name == "triton"]
     with suppress(metadata.PackageNotFoundError):  # a bare copy of the code has none
-        lines += [f"python{metadata.metadata('archspan')['Requires-Python']}", *(metadata.requires("archspan") or ())]
+        python = metadata.metadata("archspan")["Requires-Python"] or ""
+        lines += [f"python{python}", *(metadata.requires("archspan") or ())]
     for need in map(Requirement, lines):
         found, applies = _version(need.name), need.marker is None or need.marker.evaluate({"extra": ""})
         if applies and (found == "none" or not need.specifier.contains(found, prereleases=True)):

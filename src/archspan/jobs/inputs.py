@@ -17,7 +17,7 @@ from archspan.config.generate import DraftSettings
 from archspan.config.load import updated
 from archspan.config.nearest import check_layout
 from archspan.config.rules import Placement
-from archspan.config.schema import Precision, Settings
+from archspan.config.schema import LENGTH_KEYS, Precision, Settings
 from archspan.data.images import Imaging
 from archspan.data.stream import Data, absolute_paths, open_data
 from archspan.data.tokenizer import load_tokenizer
@@ -94,6 +94,11 @@ class Inputs:
         return DataState(
             fingerprint=self.data.fingerprint, first_sample=first, first_positions=positions, positions=positions
         )
+
+
+def require_length(settings: Settings) -> None:
+    if all(getattr(settings.train, key) is None for key in LENGTH_KEYS):
+        raise InputError("A run must state its length. Set train.steps, train.epochs or train.tokens.")
 
 
 def open_inputs(settings: Settings, ranks: int | None = None, per_node: int = 1) -> Inputs:

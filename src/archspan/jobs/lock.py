@@ -47,6 +47,13 @@ def locked(folder: Path) -> Iterator[None]:
             path.unlink(missing_ok=True)
 
 
+def seems_held(folder: Path) -> bool:
+    """Without waiting, and so by this host's clock."""
+    with suppress(OSError):
+        return time.time() - (folder / ".lock").stat().st_mtime < SILENCE_SECONDS
+    return False
+
+
 def _lock_locally(descriptor: int, path: Path) -> bool:
     """False where the file system has no locks."""
     deadline = time.monotonic() + SILENCE_SECONDS

@@ -18,11 +18,11 @@ from archspan.checkpoint.store import PINNED
 from archspan.checkpoint.tensors import Overlaid, Tensors
 from archspan.config.course import Course
 from archspan.config.load import updated
-from archspan.config.schema import LENGTH_KEYS, Settings
+from archspan.config.schema import Settings
 from archspan.engine.engine import Engine, towers_of
 from archspan.errors import InputError, RunError
 from archspan.jobs.drafts import check_states, with_drafts_words, write_states
-from archspan.jobs.inputs import Inputs, open_inputs, resolved_course, store_of, verified
+from archspan.jobs.inputs import Inputs, open_inputs, require_length, resolved_course, store_of, verified
 from archspan.jobs.launch import launch
 from archspan.jobs.loop import Loop
 from archspan.jobs.planning import gpu_at_hand, planner_of, smaller_than_given
@@ -45,8 +45,7 @@ SAMPLES_TO_AN_IMAGE = 256
 
 def train(settings: Settings) -> dict[str, Any]:
     folder = RunFolder(settings.out_folder)
-    if all(getattr(settings.train, key) is None for key in LENGTH_KEYS):
-        raise InputError("A run must state its length. Set train.steps, train.epochs or train.tokens.")
+    require_length(settings)
     return launch(settings, _prepared, _train_on_rank, failed=folder.fail)
 
 

@@ -1,0 +1,197 @@
+"""`archspan submit`: checks every job, writes their scripts, and queues those that are still to be done."""
+
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Mapping
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from archspan.cluster import local, slurm
+from archspan.cluster.checks import Checks
+from archspan.cluster.cloudai import translate
+from archspan.cluster.follow import ACTIVE, await_end, show, standings
+from archspan.cluster.frozen import freeze
+from archspan.cluster.script import script_of
+from archspan.cluster.tasks import Planned, plan_jobs
+from archspan.config.cluster import SECRET
+from archspan.config.load import Config, read_table
+from archspan.config.pipeline import Pipeline, load_pipeline
+from archspan.errors import InputError
+from archspan.jobs.lock import locked
+from archspan.jobs.run_folder import writing_to
+from archspan.submission import RECORD, RESERVED, Job, JobFiles, State, Submission
+
+# Those of a job in which `submit` itself may run. They would be taken for the new jobs' own.
+OF_THIS_JOB = re.compile(r"SLURM_(?!CONF|JWT|CLUSTERS).*|(LOCAL_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)")
+SHORTEST_SECRET = 8
+
+
+def submit(
+    config: Config, overrides: Mapping[str, Any], dry_run: bool, wait: bool, system: Path | None, tests_dir: Path | None
+) -> dict[str, Any]:
+    pipeline, secrets = _pipeline(config, overrides, system, tests_dir)
+    folder, env = (
+        pipeline.out,
+        {key: own for key, own in os.environ.items() if not OF_THIS_JOB.fullmatch(key)} | secrets,
+    )
+    for name in ("run.json", "config.json", *RESERVED) if not (folder / RECORD).exists() else ():
+        if (folder / name).exists():
+            raise InputError(f"out: {folder} has a {name}, and is not a submitted folder. Choose another `out`.")
+    if re.search(r"[\x00-\x1f:]", str(folder)):
+        raise InputError(f"out: {str(folder)!r} has a colon or a control character, which PYTHONPATH cannot hold.")
+    earlier = _at_rest(folder)
+    with tempfile.TemporaryDirectory() as scratch:
+        planned = plan_jobs(pipeline, checks := Checks(folder, Path(scratch), dry_run), earlier)
+    scheduler = _scheduler(planned, dry_run)
+    _require_no_secret(planned, env)
+    for note in dict.fromkeys([*pipeline.notes, *checks.notes]):
+        print(note, flush=True)
+
+    with writing_to(folder):
+        (folder / "jobs").mkdir(exist_ok=True)
+        if not (folder / RECORD).exists():
+            Submission(scheduler=scheduler, jobs=[]).write(folder)
+    with locked(folder):
+        if _at_rest(folder) != (earlier or Submission(scheduler=scheduler, jobs=[])):
+            raise InputError(f"out: another `submit` has just written {folder}. Look at its `archspan status`.")
+        submission = _write_and_queue(folder, planned, scheduler, earlier, dry_run, env)
+    if dry_run:
+        print(f"Wrote the scripts of {len(submission.jobs)} job(s) to {folder / 'jobs'}, and queued nothing.")
+        return {"out": str(folder), "jobs": [job.model_dump(include={"name", "refusal"}) for job in submission.jobs]}
+    return await_end(folder) if wait else show(folder)
+
+
+def _pipeline(
+    config: Config, overrides: Mapping[str, Any], system: Path | None, tests_dir: Path | None
+) -> tuple[Pipeline, dict[str, str]]:
+    if system is None:
+        if "Tests" in (table := read_table(config)) or tests_dir:
+            raise InputError("A CloudAI scenario needs its system file. Add --system FILE.")
+        return load_pipeline(table, overrides), {}
+    if config is None:
+        raise InputError("--system needs a CloudAI scenario. Name its file first.")
+    table, notes, secrets = translate(Path(config), system, tests_dir, overrides)
+    # The user wrote no steps, so what the command line says wins over them.
+    general = {key: value for key, value in overrides.items() if key != "out" and not key.startswith("steps.")}
+    tests = [step["name"] for step in table["steps"] if step["verb"] == "train"]
+    each = {f"steps.{name}.{key}": value for name in tests for key, value in general.items()}
+    pipeline = load_pipeline(table, each | dict(overrides))
+    return pipeline._replace(notes=notes + pipeline.notes), secrets
+
+
+def _at_rest(folder: Path) -> Submission | None:
+    if (earlier := Submission.read(folder)) and any(own.state in ACTIVE for own in standings(folder)):
+        raise InputError(f"out: {folder} has jobs that wait or run. Let them end, or `archspan cancel` it.")
+    return earlier
+
+
+def _scheduler(planned: list[Planned], dry_run: bool) -> Any:
+    scheduler, *others = {own.task.settings.cluster.scheduler for own in planned if own.task}
+    if others:
+        raise InputError("cluster.scheduler differs between the steps. Set it at the top level alone.")
+    if scheduler == "slurm" and not dry_run and not slurm.is_here():
+        raise InputError('cluster.scheduler = "slurm", but sbatch is not here. Set cluster.scheduler=local.')
+    return scheduler
+
+
+def _require_no_secret(planned: list[Planned], env: Mapping[str, str]) -> None:
+    secrets = {name: value for name, value in env.items() if SECRET.search(name) and len(value) >= SHORTEST_SECRET}
+    for own in planned:
+        text = str([own.table, own.task and own.task.command])
+        assigned = filter(SECRET.search, re.findall(r"(\w+)=[\"']?\w{8}", text))
+        for name in [*(name for name, value in secrets.items() if value in text and "/" not in value[:1]), *assigned]:
+            raise InputError(
+                f"steps.{own.job.step}: the value of {name} would be written into its files. "
+                "Take it out: a job has the variables of the shell that submits it."
+            )
+
+
+def _write_and_queue(
+    folder: Path,
+    planned: list[Planned],
+    scheduler: Any,
+    earlier: Submission | None,
+    dry_run: bool,
+    env: Mapping[str, str],
+) -> Submission:
+    before = {job.name: job for job in earlier.jobs} if earlier else {}
+    plugins = [plugin for own in planned if own.task for plugin in own.task.settings.plugins]
+    code, to_run, settled = freeze(plugins, folder / "code"), list[Planned](), dict[str, State]()
+    for own in planned:
+        job, files = own.job, JobFiles(folder, own.job.name)
+        states = [settled.get(name) for name in job.after]
+        unchanged = job.name in before and before[job.name].key == job.key and _has_its_out(job, files)
+        if job.refusal:
+            settled[job.name] = "refused"
+        elif None not in states and not job.may_run(states):  # type: ignore[arg-type]
+            settled[job.name] = "skipped"
+        elif unchanged and files.last_state() in ("finished", "gate_missed") and (None not in states or own.search):
+            settled[job.name] = files.last_state()
+            continue
+        elif any(state not in (None, "finished") for state in states) and job.when == "finished":
+            settled[job.name] = "skipped"
+        else:
+            to_run.append(own)
+        files.folder.mkdir(parents=True, exist_ok=True)
+        if own.task:
+            files.script.write_text(script_of(own.task, folder, code), encoding="utf-8")
+        if own.search is None:
+            files.settings.write_text(tomli_w.dumps(own.table), encoding="utf-8")
+
+    submission = Submission(scheduler=scheduler, jobs=[own.job for own in planned])
+    if dry_run:
+        return submission
+    for own in to_run if scheduler == "slurm" else ():
+        slurm.check(JobFiles(folder, own.job.name).script, env)
+    for own in planned:
+        _prepare(own, before.get(own.job.name), settled.get(own.job.name, "waiting"), folder)
+    submission.write(folder)
+    if scheduler == "local" and to_run:
+        local.start(folder, submission, [own.job.name for own in to_run], code, env)
+    elif to_run:
+        _queue(folder, submission, [own.job for own in to_run], env)
+    return submission
+
+
+def _has_its_out(job: Job, files: JobFiles) -> bool:
+    return job.verb in ("doctor", "report") or files.out.exists()
+
+
+def _prepare(own: Planned, before: Job | None, state: State, folder: Path) -> None:
+    """What a job made under other settings or from other inputs is set aside, so it is neither resumed nor lost."""
+    files, is_another = (
+        JobFiles(folder, own.job.name),
+        not before or before.key.split("/")[0] != own.job.key.split("/")[0],
+    )
+    if is_another and files.out.exists():
+        aside = next(
+            path for n in count(1) if not (path := files.out.with_name(f"{files.out.name}.earlier-{n}")).exists()
+        )
+        shutil.move(files.out, aside)
+        print(f"The settings or inputs of {own.job.name} have changed. Its earlier result is now in {aside}.")
+    if own.search:
+        (files.folder / "search.json").write_text(own.search.model_dump_json(), encoding="utf-8")
+        for name in ("settings.toml", "point.json") if is_another else ():
+            (files.folder / name).unlink(missing_ok=True)
+    (files.folder / "restarts").unlink(missing_ok=True)
+    files.set_state(state)
+
+
+def _queue(folder: Path, submission: Submission, jobs: list[Job], env: Mapping[str, str]) -> None:
+    ids: dict[str, str] = {}
+    try:
+        for job in jobs:
+            after = [ids[name] for name in job.after if name in ids]
+            when = job.when if len(after) == len(job.after) or job.when == "finished" else "ended"
+            job.id = ids[job.name] = slurm.queue(JobFiles(folder, job.name).script, after, when, env)
+        submission.write(folder)
+        slurm.release([*ids.values()])
+    except BaseException:
+        if ids:
+            slurm.cancel([*ids.values()])
+        raise
