@@ -1,10 +1,13 @@
 import os
+import subprocess
+import tempfile
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
-from tests.pool import Pool
+from tests.jobs.running import train
+from tests.pool import Pool, free_port
 from tests.quantized import save_models, write_mmlu
 from tests.small import write_documents
 
@@ -51,3 +54,26 @@ def models(tmp_path_factory):
 @pytest.fixture(scope="session")
 def mmlu(tmp_path_factory):
     return write_mmlu(tmp_path_factory.mktemp("mmlu"))
+
+
+@pytest.fixture(scope="session")
+def unbroken(documents, tmp_path_factory):
+    """Eight steps in one process. Tests only read it."""
+    out = tmp_path_factory.mktemp("unbroken")
+    train(out, documents, train__steps=8)
+    return out
+
+
+@pytest.fixture(scope="session")
+def slurm(assets):
+    """The environment of a real cluster of two nodes, on this host's loopback interface."""
+    if os.geteuid():
+        pytest.skip("only root can start Slurm")
+    with tempfile.TemporaryDirectory() as folder:
+        script, env = assets / "local-slurm", os.environ | {"LOCAL_SLURM_PORT": str(10000 + free_port() % 9000)}
+        started = subprocess.run([script, "start", folder], env=env, capture_output=True, text=True)
+        if "not installed" in started.stderr and os.environ.get("CI") != "true":
+            pytest.skip(started.stderr)
+        assert started.returncode == 0, started.stderr
+        yield {"SLURM_CONF": str(Path(folder).resolve() / "slurm.conf")}
+        subprocess.run([script, "stop", folder], check=True)

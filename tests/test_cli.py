@@ -6,7 +6,7 @@ import time
 import pytest
 
 from archspan.cli import main
-from archspan.config.load import load_settings
+from archspan.config.load import read_table
 from archspan.engine.objectives import OBJECTIVES
 from tests.small import column, command, run_settings
 
@@ -39,7 +39,7 @@ def test_each_listed_recipe_prints_as_a_file_that_means_the_same(run, tmp_path):
     assert {"tiny", "qwen3-0.6b", "qwen3-8b", "llama3-8b"} <= set(names)
     for name in names:
         (tmp_path / "mine.toml").write_text(run("recipes", name)[1])
-        assert load_settings("mine.toml") == load_settings(name)
+        assert read_table("mine.toml") == read_table(name)
 
 
 def test_train_export_and_generate_follow_each_other(run, tmp_path):

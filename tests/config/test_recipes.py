@@ -8,9 +8,7 @@ from transformers import AutoConfig
 import archspan
 from archspan import hub
 from archspan.checkpoint.model import open_model
-from archspan.config.load import load_settings
-from archspan.config.rules import Placement
-from archspan.engine import memory
+from archspan.config.load import load_settings, read_table
 from archspan.jobs.inputs import open_inputs, resolved_course
 from archspan.recipes import recipe_files
 from tests.small import column
@@ -58,10 +56,10 @@ def test_a_recipe_runs_on_mock_data_with_no_download(recipe, tmp_path):
 
 @pytest.mark.parametrize("recipe", ["qwen3-30b-a3b", "nemotron-3-nano"])
 def test_a_recipe_for_16_h100s_fits_them_by_the_estimate(recipe):
-    settings = load_settings(recipe, {"train.precision": "bf16"})
-    decoder = open_model(settings.model, 0).decoder
-    needs = memory.estimate(decoder, Placement(decoder.sizes, settings.layout, 16, 8), settings)
-    assert needs.state + 1.5 * needs.sequence + memory.RESERVE < 79 * 2**30  # with room for uneven loads
+    for precision in ("fp8", "bf16"):
+        assert archspan.plan(recipe, {"train.precision": precision, "cluster.gpu": "h100", "ranks": 16})["given"][
+            "fits"
+        ]
 
 
 def test_tiny_learns(tmp_path):
@@ -72,5 +70,5 @@ def test_tiny_learns(tmp_path):
 @pytest.mark.parametrize("recipe", recipe_files())
 def test_a_recipe_names_no_place_outside_the_working_folder(recipe):
     text = recipe_files()[recipe].read_text()
-    assert load_settings(recipe).out == tomllib.loads(text)["out"] == f"runs/{recipe}"
+    assert read_table(recipe)["out"] == tomllib.loads(text)["out"] == f"runs/{recipe}"
     assert not any(start in text for start in ('"/', '"~', "$"))

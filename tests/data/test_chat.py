@@ -116,13 +116,19 @@ def test_the_loss_is_on_the_assistants_turns_and_their_ends(tmp_path, template, 
     ("last", "expected"),
     [
         (assistant("<think>so "), "*<think>so *"),
-        (assistant("", reasoning_content="so"), "*<think>so*"),
+        (assistant("", reasoning_content="th"), "*<think>th*"),
         (assistant("it is", reasoning_content="so"), "*<think>so</think>it is*"),
     ],
 )
 def test_an_answer_that_was_cut_off_stays_as_it_was_written_and_teaches_no_end(tmp_path, last, expected):
     row = {"messages": [user("a"), assistant("b"), user("c"), last], "finish_reason": "length"}
     assert marked(tmp_path, [row], THINKING) == [f"[user]a$[assistant]*b$*[user]c$[assistant]{expected}"]
+
+
+def test_a_cut_off_answer_follows_the_generation_prompt_that_it_was_written_after(tmp_path):
+    row = {"messages": [user("a"), assistant("so")], "finish_reason": "length"}
+    template = PLAIN + "{% if add_generation_prompt %}<think> {% endif %}"
+    assert marked(tmp_path, [row], template) == ["[user]a$ [assistant]<think> *so*"]
 
 
 def test_text_that_spells_the_templates_markers_doesnt_move_the_loss(tmp_path):

@@ -78,6 +78,7 @@ class Checks:
         if verb in ("train", "quantize", "export"):
             (folder := self._scratch / str(len(self._stand_ins))).mkdir(exist_ok=True)
             (folder / "config.json").write_bytes(as_json(made.fields))
+            (folder / "model.safetensors").touch()
             self._stand_ins[str(settings.out)] = folder
 
     def _is_made(self, name: str) -> bool:

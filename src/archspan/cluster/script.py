@@ -163,7 +163,7 @@ def _directives(task: Task, folder: Path) -> list[str]:
         "cpus-per-task": cores,
         "gres": gpus and f"gpu:{gpus}",
         "signal": saves and f"USR1@{max(1, warning)}",
-        "output": "log",
+        "output": str(JobFiles(folder, task.job.name).log).replace("%", "%%"),
         "open-mode": "append",
     }
     given = [f"--{name}={value}" for name, value in options.items() if value]

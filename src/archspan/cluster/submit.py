@@ -42,8 +42,8 @@ def submit(
     for name in ("run.json", "config.json", *RESERVED) if not (folder / RECORD).exists() else ():
         if (folder / name).exists():
             raise InputError(f"out: {folder} has a {name}, and is not a submitted folder. Choose another `out`.")
-    if re.search(r"[\x00-\x1f:]", str(folder)):
-        raise InputError(f"out: {str(folder)!r} has a colon or a control character, which PYTHONPATH cannot hold.")
+    if re.search(r"[\x00-\x1f:\\]", str(folder)):
+        raise InputError(f"out: {str(folder)!r} has a colon, a backslash or a control character. Choose another.")
     earlier = _at_rest(folder)
     with tempfile.TemporaryDirectory() as scratch:
         planned = plan_jobs(pipeline, checks := Checks(folder, Path(scratch), dry_run), earlier)

@@ -25,7 +25,7 @@ from archspan.data.indexed import IndexedWriter
 from archspan.data.progress import progress_bar
 from archspan.errors import InputError
 
-VERSION = 2
+VERSION = 3
 """Part of every cache key. It goes up when the same input would give other tokens."""
 BATCH = 8 * PIECE * min(cpu_count() or 1, 32)
 """Characters."""

@@ -227,6 +227,7 @@ def _conversation(given: list[Any], turns: list[Any], found: dict[str, Any], whe
     tools = [_function(tool, "a tool", where) for tool in as_list(found.get("tools") or [], "tools", where)]
     files = place_images(messages, of_parts, [image_file(each, where) for each in listed], where) if images else []
     cut_off = found.get("finish_reason") == "length" and learned[-1] == len(messages) - 1
+    cut_off &= "tool_calls" not in messages[-1]  # a call that could be read is whole
     return Conversation(where, messages, learned, tools or None, tuple(files), cut_off)
 
 

@@ -91,14 +91,14 @@ class ChatTemplate:
     def _unfinished(self, conversation: Conversation) -> tuple[str, list[tuple[int, int]]]:
         """Ends with the last answer as the model wrote it, which may be in the middle of a thought."""
         (*earlier, last), mark = conversation.messages, MARKER[::-1]
-        text, spans = self.render(replace(conversation, messages=[*earlier, last | {"content": mark}], cut_off=False))
-        text, thought = text.partition(mark)[0], str(last.get("reasoning_content", "")).strip()
-        if not thought:
-            text = text.removesuffix(self._lead)
-        elif not last["content"] and thought in text[spans[-1][0] :]:
-            text = text[: text.rindex(thought)] + thought
-        text += last["content"]
-        return text, [*spans[:-1], (spans[-1][0], len(text))]
+        field = "reasoning_content" if last.get("reasoning_content") and not last["content"] else "content"
+        text, spans = self.render(replace(conversation, messages=[*earlier, last | {field: mark}], cut_off=False))
+        if last.get("reasoning_content") and mark in text:  # a server has split it, and the template joins it again
+            start, text = spans[-1][0], text.partition(mark)[0] + last[field]
+        else:
+            prompt = self._render(conversation, earlier, add_generation_prompt=True)
+            start, text = len(prompt), prompt + last["content"]
+        return text, [*spans[:-1], (start, len(text))]
 
     def _takes_parts(self, question: Conversation, image_token: str) -> bool:
         """A vision-language model's template writes the image token for an image part. A language model's fails on

@@ -56,7 +56,7 @@ class _Imagined(Group):
         return [value] * self.size
 
 
-class _ImaginedWorld(World):
+class ImaginedWorld(World):
     def connect(self, ranks: tuple[int, ...], host: bool) -> Group:
         return _Imagined(ranks, ranks.index(self.rank) if self.rank in ranks else -1)
 
@@ -72,7 +72,7 @@ def measure_share(settings: Settings, ranks: int, per_node: int, rank: int) -> d
         inputs = open_inputs(updated(settings, short | {"optimizer.module_lr": None}), ranks, per_node)
         course, lines = resolved_course(inputs), list[Line]()
         gc.collect()  # frees an earlier share
-        world = _ImaginedWorld(choose_device(0), rank, ranks, per_node)
+        world = ImaginedWorld(choose_device(0), rank, ranks, per_node)
         towers = towers_of(inputs.model.decoder, course.settings, inputs.placement, world.device, inputs.teaching)
         try:
             (engine := Engine(towers, course.settings, world)).load(None, None)

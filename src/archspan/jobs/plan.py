@@ -23,8 +23,8 @@ from archspan.jobs.planning import (
     require_room,
     too_large,
 )
-from archspan.plan.memory import GIB
-from archspan.plan.planner import Estimate, Planner
+from archspan.planning.memory import GIB
+from archspan.planning.planner import Estimate, Planner
 
 SHOWN = 12
 Row = dict[str, Any]

@@ -11,8 +11,8 @@ from archspan.config.load import as_words, updated
 from archspan.config.rules import Placement
 from archspan.config.schema import Settings
 from archspan.errors import InputError
-from archspan.plan.memory import GIB
-from archspan.plan.planner import Estimate, Planner
+from archspan.planning.memory import GIB
+from archspan.planning.planner import Estimate, Planner
 
 USUAL = "h100"  # whose rates stand in for those of a device that has none here
 

@@ -35,7 +35,7 @@ from archspan.jobs.transport import check_transport
 from archspan.jobs.watch import patiently
 from archspan.models.eagle3 import Draft
 from archspan.parallel.world import World
-from archspan.plan.planner import Planner
+from archspan.planning.planner import Planner
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from archspan.nn.head import CHUNK_LOGITS
 from archspan.parallel.pipeline import warm_up
-from archspan.plan.work import Load, Work
+from archspan.planning.work import Load, Work
 
 GIB = 2**30
 OWN = 1.2 * GIB  # CUDA's context and the loaded kernels

@@ -8,7 +8,7 @@ import numpy as np
 from archspan.config.schema import Settings
 from archspan.engine.memory import gradient_dtype
 from archspan.parallel.mesh import Mesh
-from archspan.plan.census import Census, Counts, Held, Lanes, value_bytes
+from archspan.planning.census import Census, Counts, Held, Lanes, value_bytes
 
 
 class Choice(NamedTuple):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from archspan.config.cluster import Gpu
-from archspan.plan.work import Load, Work
+from archspan.planning.work import Load, Work
 
 MATMUL, GROUPED, ATTENTION, SCAN, MUON = 0.685, 0.5, 0.44, 0.05, 0.42  # of the peak FLOP/s
 MEMORY = 0.9  # of the bandwidth

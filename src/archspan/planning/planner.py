@@ -16,10 +16,10 @@ from archspan.engine.engine import towers_of
 from archspan.engine.memory import MICROS_PER_STAGE
 from archspan.engine.tower import Tower
 from archspan.models import Decoder
-from archspan.plan.census import census_of
-from archspan.plan.memory import GIB, Memory, memory_of, room_needed
-from archspan.plan.speed import Seconds, seconds_of
-from archspan.plan.work import Choice, Load, Work
+from archspan.planning.census import census_of
+from archspan.planning.memory import GIB, Memory, memory_of, room_needed
+from archspan.planning.speed import Seconds, seconds_of
+from archspan.planning.work import Choice, Load, Work
 
 ENOUGH_ROWS = {"cuda": 32768, "cpu": 4096}  # more in one pass gain nothing
 SPARE = 0.1  # of the activations: a default micro-batch leaves this much room beyond what fits
