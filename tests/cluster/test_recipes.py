@@ -53,6 +53,7 @@ def test_a_recipe_passes_a_dry_run_at_full_size(recipe, config, steps, assets, t
     if config:
         (folder := tmp_path / ("nvidia" if "NVIDIA" in config else "Qwen") / config).mkdir(parents=True)
         shutil.copy(assets / f"data/configs/{config}.json", folder / "config.json")
+        (folder / "model.safetensors").touch()
     cluster = {"cluster.gpu": "h100", "cluster.scheduler": "slurm"}
     jobs = archspan.submit(recipe, cluster, dry_run=True)["jobs"]
     assert len(jobs) == steps
@@ -60,7 +61,7 @@ def test_a_recipe_passes_a_dry_run_at_full_size(recipe, config, steps, assets, t
         JobFiles(tmp_path / "runs" / recipe, job["name"]).script.exists() != bool(job["refusal"]) for job in jobs
     )
     with pytest.raises(archspan.InputError, match=r"\(rule "):
-        archspan.submit(recipe, cluster | {"ranks": 7, "layout.tp": 7, "layout.auto": False}, dry_run=True)
+        archspan.submit(recipe, cluster | {"ranks": 14, "layout.tp": 7, "layout.auto": False}, dry_run=True)
 
 
 def test_pretraining(documents, tmp_path):

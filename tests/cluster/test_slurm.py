@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import time
 
 import pytest
 
@@ -68,6 +69,7 @@ def run_on(job, folder):
     """Skips the wait that Slurm gives a requeued job."""
     wait_until(lambda: slurm_says(job) == "PENDING")
     assert states(archspan.status(folder)) == {"train": "waiting"}
+    time.sleep(2)  # within the second of its last end, a node would refuse it
     subprocess.run(["scontrol", "update", f"JobId={job}", "StartTime=now"], check=True)
     return ended(folder)
 
@@ -137,11 +139,10 @@ def test_a_run_that_loses_a_rank_restarts_from_its_checkpoint(troubled, submit, 
 
 
 def test_a_lost_node_counts_as_a_restart(troubled, submit):
-    job = troubled("wait", cluster__max_restarts=0)
-    subprocess.run(["scancel", "--batch", "--signal=STOP", job], check=True)  # it can say no more
+    troubled("wait", cluster__max_restarts=0)
     subprocess.run(["scontrol", "update", "NodeName=node1", "State=DOWN", "Reason=test"], check=True)
-    subprocess.run(["scontrol", "update", "NodeName=node1", "State=RESUME"], check=True)
-    assert run_on(job, submit.out) == {"train": "failed"}
+    subprocess.run(["scontrol", "update", "NodeName=node1", "State=IDLE"], check=True)
+    assert ended(submit.out) == {"train": "failed"}
     assert "cluster.max_restarts" in archspan.status(submit.out)["jobs"][0]["note"]
 
 

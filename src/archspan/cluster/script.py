@@ -27,8 +27,9 @@ AFTER_A_TRIAL = """
 grep -qxE 'finished|gate_missed|failed|running' {states} || finish skipped 1
 """
 START = """
+lost=$(grep -x running "$job/state" || tac "$job/log" | sed '/^== /q' | grep 'NODE FAILURE')  # the last attempt
 printf '\\n== %s on %s\\n' "$(date)" "${{SLURM_JOB_NODELIST:-$HOSTNAME}}"
-if [[ $(< "$job/state") == running ]] && ! may_restart; then  # the last attempt ended without a word
+if [[ $lost ]] && ! may_restart; then
     echo "archspan: a node was lost, and cluster.max_restarts are used up."
     finish failed 1
 fi
@@ -159,7 +160,8 @@ def _directives(task: Task, folder: Path) -> list[str]:
         "account": cluster.account,
         "time": cluster.time,
         "nodes": nodes[0] if len(nodes) == 1 else f"{nodes[0]}-{nodes[-1]}",
-        "ntasks-per-node": tasks,
+        # Given the tasks of a node, Slurm 22.05 takes the fewest nodes of a range.
+        **({"ntasks-per-node": tasks} if len(nodes) == 1 else {"mincpus": tasks * (cores or 1)}),
         "cpus-per-task": cores,
         "gres": gpus and f"gpu:{gpus}",
         "signal": saves and f"USR1@{max(1, warning)}",
