@@ -160,7 +160,8 @@ def test_a_container_runs_the_frozen_code_and_mounts_what_it_needs(image, words,
 
 
 def test_a_point_that_cannot_fit_is_listed_and_a_swept_value_reaches_its_job(tmp_path):
-    sweep = {"sweep.train.micro_batch": [1, 8], "sweep.cluster.nodes": [2, 4], "train.global_batch": 256, "out": tmp_path}
+    sweep = {"sweep.train.micro_batch": [1, 8], "sweep.cluster.nodes": [2, 4], "out": tmp_path}
+    sweep["train.global_batch"] = 256
     jobs = archspan.submit("qwen3-8b", sweep | {"cluster.scheduler": "slurm", "cluster.gpu": "h200"}, dry_run=True)[
         "jobs"
     ]
