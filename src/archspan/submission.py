@@ -2,7 +2,7 @@
 
     submission.json   the jobs
     NAME/             a job's `out`
-    jobs/NAME/        its script, settings.toml, log and state
+    jobs/NAME/        its script, settings.toml, log, state and key
     code/KEY/         the frozen code
 
 A job's name is its step's, or for a point of a sweep `step/N`.
@@ -27,7 +27,7 @@ LOG_TAIL = 2**16  # bytes
 class Job(BaseModel):
     name: str
     verb: str
-    key: str = ""  # stands for its settings and its inputs
+    key: str = ""  # stands for its settings and inputs; after a slash, for how far it is to go
     after: list[str] = []  # names of jobs
     when: Literal["finished", "gate_missed", "ended", "tried"] = "finished"  # what those must have come to
     swept: list[str] = []  # the keys that set it apart from the other points of its sweep
@@ -69,7 +69,11 @@ class JobFiles:
     def __init__(self, folder: Path, name: str) -> None:
         self.out, self.folder = folder / name, folder / "jobs" / name
         self.script, self.settings = self.folder / "job.sh", self.folder / "settings.toml"
-        self.log, self.state = self.folder / "log", self.folder / "state"
+        self.log, self.state, self.key = (self.folder / name for name in ("log", "state", "key"))
+
+    def last_key(self) -> str:
+        """That of the job which `out` is from. It outlives a submission that leaves the job out."""
+        return self.key.read_text() if self.key.is_file() else ""
 
     def last_state(self) -> State:
         """As the job's script wrote it. One that was killed outright still says `running`."""

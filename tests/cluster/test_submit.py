@@ -104,6 +104,7 @@ def test_submitting_again_runs_what_failed_or_changed_and_what_follows_it(submit
     assert {*submit({}, steps, wait=True).values()} == {"finished"}
     assert [runs(submit.out / name) for name in "abcd"] == [1, 1, 1, 1]
 
+    submit({}, steps[:1], wait=True)  # which forgets nothing
     changed = {"steps.b.command": f"{COUNT}; true"}
     submit({}, steps, changed, dry_run=True)
     submit({}, steps, changed, wait=True)

@@ -128,6 +128,17 @@ def test_a_users_own_figures_count():
     assert "bf16_tflops" in refusal(archspan.plan, "qwen3-8b", {"cluster.figures.memory_gib": 24})
 
 
+def test_short_documents_at_hand_shorten_the_time_and_not_the_memory(documents):
+    data = {"model.tokenizer": "bytes", "data.path": documents, "data.seq_len": 2048, "data.isolate_documents": True}
+    full, short = (planned_with(own)["given"] for own in (data | {"data.path": "mock"}, data))
+    assert short["peak_memory_gib"] == full["peak_memory_gib"]
+    assert short["step_time"] < 0.9 * full["step_time"]
+
+
+def planned_with(overrides):
+    return archspan.plan("qwen3-0.6b", overrides | {"cluster.gpu": "h200", "ranks": 1, "train.micro_batch": 16})
+
+
 def test_json_is_all_that_is_printed(documents):
     settings = run_settings("unused", documents, ranks=4, cluster__gpu="b200")
 

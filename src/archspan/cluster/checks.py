@@ -34,9 +34,9 @@ MODELS = {  # by verb: the settings that name one
 
 
 class Checks:
-    def __init__(self, out: Path, scratch: Path, dry_run: bool) -> None:
-        """A dry run may be far from its inputs, so there one that cannot be opened is only noted."""
-        self._out, self._scratch, self._dry_run = out, scratch, dry_run
+    def __init__(self, outs: list[Path], scratch: Path, dry_run: bool) -> None:
+        """`outs` are the steps' folders. A dry run may be far from its inputs, so it only notes a missing one."""
+        self._outs, self._scratch, self._dry_run = outs, scratch, dry_run
         self._stand_ins: dict[str, Path] = {}  # by a job's `out`: a folder with the config of what it will make
         self._known: dict[str, str | None] = {}
         self.notes: list[str] = []
@@ -82,14 +82,11 @@ class Checks:
             self._stand_ins[str(settings.out)] = folder
 
     def _is_made(self, name: str) -> bool:
-        return Path(name).is_relative_to(self._out)
+        return any(map(Path(name).is_relative_to, self._outs))
 
     def _once(self, key: str, name: str, settings: Settings) -> str | None:
-        own = (
-            name
-            if key not in ("mmlu", "data.path", "data.validation")
-            else fingerprint(key, name, settings.data.model_dump())
-        )
+        is_data = key in ("mmlu", "data.path", "data.validation")
+        own = fingerprint(key, name, settings.data.model_dump(), settings.eval.subjects) if is_data else name
         if own not in self._known:
             try:
                 self._known[own] = "made" if self._is_made(name) else _fingerprint(key, name, settings)

@@ -35,10 +35,8 @@ def submit(
     config: Config, overrides: Mapping[str, Any], dry_run: bool, wait: bool, system: Path | None, tests_dir: Path | None
 ) -> dict[str, Any]:
     pipeline, secrets = _pipeline(config, overrides, system, tests_dir)
-    folder, env = (
-        pipeline.out,
-        {key: own for key, own in os.environ.items() if not OF_THIS_JOB.fullmatch(key)} | secrets,
-    )
+    folder = pipeline.out
+    env = {name: value for name, value in os.environ.items() if not OF_THIS_JOB.fullmatch(name)} | secrets
     for name in ("run.json", "config.json", *RESERVED) if not (folder / RECORD).exists() else ():
         if (folder / name).exists():
             raise InputError(f"out: {folder} has a {name}, and is not a submitted folder. Choose another `out`.")
@@ -46,7 +44,9 @@ def submit(
         raise InputError(f"out: {str(folder)!r} has a colon, a backslash or a control character. Choose another.")
     earlier = _at_rest(folder)
     with tempfile.TemporaryDirectory() as scratch:
-        planned = plan_jobs(pipeline, checks := Checks(folder, Path(scratch), dry_run), earlier)
+        planned = plan_jobs(
+            pipeline, checks := Checks([folder / step.heading.name for step in pipeline.steps], Path(scratch), dry_run)
+        )
     scheduler = _scheduler(planned, dry_run)
     _require_no_secret(planned, env)
     for note in dict.fromkeys([*pipeline.notes, *checks.notes]):
@@ -59,7 +59,7 @@ def submit(
     with locked(folder):
         if _at_rest(folder) != (earlier or Submission(scheduler=scheduler, jobs=[])):
             raise InputError(f"out: another `submit` has just written {folder}. Look at its `archspan status`.")
-        submission = _write_and_queue(folder, planned, scheduler, earlier, dry_run, env)
+        submission = _write_and_queue(folder, planned, scheduler, dry_run, env)
     if dry_run:
         print(f"Wrote the scripts of {len(submission.jobs)} job(s) to {folder / 'jobs'}, and queued nothing.")
         return {"out": str(folder), "jobs": [job.model_dump(include={"name", "refusal"}) for job in submission.jobs]}
@@ -115,17 +115,15 @@ def _write_and_queue(
     folder: Path,
     planned: list[Planned],
     scheduler: Any,
-    earlier: Submission | None,
     dry_run: bool,
     env: Mapping[str, str],
 ) -> Submission:
-    before = {job.name: job for job in earlier.jobs} if earlier else {}
     plugins = [plugin for own in planned if own.task for plugin in own.task.settings.plugins]
     code, to_run, settled = freeze(plugins, folder / "code"), list[Planned](), dict[str, State]()
     for own in planned:
         job, files = own.job, JobFiles(folder, own.job.name)
         states = [settled.get(name) for name in job.after]
-        unchanged = job.name in before and before[job.name].key == job.key and _has_its_out(job, files)
+        unchanged = files.last_key() == job.key and _has_its_out(job, files)
         if job.refusal:
             settled[job.name] = "refused"
         elif None not in states and not job.may_run(states):  # type: ignore[arg-type]
@@ -149,7 +147,7 @@ def _write_and_queue(
     for own in to_run if scheduler == "slurm" else ():
         slurm.check(JobFiles(folder, own.job.name).script, env)
     for own in planned:
-        _prepare(own, before.get(own.job.name), settled.get(own.job.name, "waiting"), folder)
+        _prepare(own, settled.get(own.job.name, "waiting"), folder)
     submission.write(folder)
     if scheduler == "local" and to_run:
         local.start(folder, submission, [own.job.name for own in to_run], code, env)
@@ -162,17 +160,13 @@ def _has_its_out(job: Job, files: JobFiles) -> bool:
     return job.verb in ("doctor", "report") or files.out.exists()
 
 
-def _prepare(own: Planned, before: Job | None, state: State, folder: Path) -> None:
+def _prepare(own: Planned, state: State, folder: Path) -> None:
     """What a job made under other settings or from other inputs is set aside, so it is neither resumed nor lost."""
-    files, is_another = (
-        JobFiles(folder, own.job.name),
-        not before or before.key.split("/")[0] != own.job.key.split("/")[0],
-    )
+    files = JobFiles(folder, own.job.name)
+    is_another = files.last_key().partition("/")[0] != own.job.key.partition("/")[0]
     if is_another and files.out.exists():
-        aside = next(
-            path for n in count(1) if not (path := files.out.with_name(f"{files.out.name}.earlier-{n}")).exists()
-        )
-        shutil.move(files.out, aside)
+        names = (files.out.with_name(f"{files.out.name}.earlier-{number}") for number in count(1))
+        aside = shutil.move(files.out, next(path for path in names if not path.exists()))
         print(f"The settings or inputs of {own.job.name} have changed. Its earlier result is now in {aside}.")
     if own.search:
         (files.folder / "search.json").write_text(own.search.model_dump_json(), encoding="utf-8")
@@ -180,6 +174,7 @@ def _prepare(own: Planned, before: Job | None, state: State, folder: Path) -> No
             (files.folder / name).unlink(missing_ok=True)
     (files.folder / "restarts").unlink(missing_ok=True)
     files.set_state(state)
+    files.key.write_text(own.job.key)
 
 
 def _queue(folder: Path, submission: Submission, jobs: list[Job], env: Mapping[str, str]) -> None:

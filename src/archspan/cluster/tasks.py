@@ -15,7 +15,7 @@ from archspan.config.load import Table, overridden, validated
 from archspan.config.pipeline import Pipeline, Step, flattened
 from archspan.data.cache import fingerprint
 from archspan.errors import InputError
-from archspan.submission import Job, Submission
+from archspan.submission import Job, JobFiles
 
 NEUTRAL = ("out", "checkpoint", "log", "timeout_minutes", "allow_tcp", "data.cache", "train.stop_at")
 # The tables that each verb has no use for, so that a change in them doesn't run it again.
@@ -30,7 +30,7 @@ class Planned(NamedTuple):
     search: Search | None = None
 
 
-def plan_jobs(pipeline: Pipeline, checks: Checks, earlier: Submission | None) -> list[Planned]:
+def plan_jobs(pipeline: Pipeline, checks: Checks) -> list[Planned]:
     planned: list[Planned] = []
     for step in pipeline.steps:
         runnable = [own.job for own in planned if own.task]
@@ -41,7 +41,7 @@ def plan_jobs(pipeline: Pipeline, checks: Checks, earlier: Submission | None) ->
         waits.key = fingerprint([job.key.partition("/")[0] for job in runnable if job.step in step.uses])
         try:
             if step.sweep:
-                planned += _of_sweep(step, waits, checks, pipeline.out, earlier.jobs if earlier else [])
+                planned += _of_sweep(step, waits, checks, pipeline.out)
             else:
                 planned.append(_checked(step, waits, step.table, step.out, checks))
         except InputError as error:
@@ -71,7 +71,7 @@ def _is_within(key: str, tables: tuple[str, ...]) -> bool:
     return any(f"{key}.".startswith(f"{table}.") for table in tables)
 
 
-def _of_sweep(step: Step, job: Job, checks: Checks, folder: Path, earlier: list[Job]) -> Iterator[Planned]:
+def _of_sweep(step: Step, job: Job, checks: Checks, folder: Path) -> Iterator[Planned]:
     sweep = Sweep.of(step.sweep)
     if job.verb in ("tokenize", "report", "run", "doctor"):
         raise InputError(f"{job.verb} cannot be swept. List a step for each case.")
@@ -95,7 +95,8 @@ def _of_sweep(step: Step, job: Job, checks: Checks, folder: Path, earlier: list[
         return
 
     # A point keeps its number when the lists change, and so its result.
-    numbers = {own.key.partition("/")[0]: own.name for own in earlier if own.step == job.name and own.swept}
+    earlier = (f"{job.name}/{path.name}" for path in JobFiles(folder, job.name).folder.glob("[0-9]*"))
+    numbers = {key.partition("/")[0]: name for name in earlier if (key := JobFiles(folder, name).last_key())}
     names = (f"{job.name}/{number}" for number in count(1))
     unused = (name for name in names if name not in numbers.values() and not (folder / name).exists())
     for own in points:

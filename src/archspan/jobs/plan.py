@@ -7,12 +7,15 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
+from archspan.checkpoint.model import StoredModel
 from archspan.config.cluster import GPUS, Gpu
 from archspan.config.load import as_words, updated
 from archspan.config.nearest import check_layout
 from archspan.config.schema import LayoutSettings, Settings
-from archspan.errors import InputError
-from archspan.jobs.inputs import open_models, placed
+from archspan.data.files import HUB
+from archspan.data.sample import IGNORED
+from archspan.errors import ArchspanError, InputError
+from archspan.jobs.inputs import LazyTokenizer, data_for, open_models, placed
 from archspan.jobs.one_share import measure_share
 from archspan.jobs.planning import (
     cure_for_all,
@@ -25,8 +28,10 @@ from archspan.jobs.planning import (
 )
 from archspan.planning.memory import GIB
 from archspan.planning.planner import Estimate, Planner
+from archspan.planning.work import Shares
 
 SHOWN = 12
+ROWS_READ, SAMPLES_READ = 256, 16
 Row = dict[str, Any]
 
 
@@ -34,6 +39,7 @@ def plan(settings: Settings, measure: bool = False, as_json: bool = False) -> di
     gpu, ranks, per_node = _cluster(settings)
     model, teacher, *_ = open_models(settings)
     planner = planner_of(model, teacher, settings, placed(model, teacher, settings, ranks, per_node, False), gpu)
+    planner.shares = _shares(model, settings)
     stated = settings.layout != LayoutSettings() or settings.train.micro_batch or settings.train.recompute != "none"
     if stated and not settings.layout.auto:
         check_layout(planner.placement)
@@ -64,6 +70,23 @@ def _cluster(settings: Settings) -> tuple[Gpu, int, int]:
     per_node = cluster.gpus_per_node or (gpu.per_node if gpu else torch.cuda.device_count())
     ranks = settings.ranks or cluster.nodes * per_node
     return gpu or gpu_at_hand(), ranks, min(ranks, per_node)
+
+
+def _shares(model: StoredModel, settings: Settings) -> Shares:
+    """From the first rows, where the data is at hand and can be read."""
+    if not isinstance(path := settings.data.path, str) or path == "mock" or path.startswith(HUB):
+        return Shares()
+    few = {"data.limit": min(ROWS_READ, settings.data.limit or ROWS_READ), "data.validation": None}
+    try:
+        stream = data_for(LazyTokenizer(model), updated(settings, few | {"data.validation_split": None})).stream()
+    except ArchspanError:
+        return Shares()
+    samples = [stream[number] for number in range(SAMPLES_READ)]
+    tokens = sum(len(sample.tokens) for sample in samples)
+    attended = sum(length**2 for sample in samples for length in sample.lengths) / settings.data.seq_len
+    learned = sum(int((sample.targets != IGNORED).sum()) for sample in samples)
+    in_images = sum(len(span) for sample in samples for image in sample.images for span in image.spans)
+    return Shares(attended / tokens, learned / tokens, in_images / tokens)
 
 
 def _row(estimate: Estimate, planner: Planner) -> Row:

@@ -42,6 +42,7 @@ class Row(NamedTuple):
     fp8_flops: Figure
     plain_flops: Figure
     expert_flops: Figure
+    head_flops: Figure
     attention_flops: Figure
     scan_flops: Figure
     moved: Figure  # the bytes of its activations, to which the traffic of all other kernels is proportional
@@ -140,14 +141,15 @@ def _held(weights: list[Weight], block: Block, settings: Settings) -> Held:
 def _row(block: Block, learns: bool, settings: Settings) -> Row:
     span, size, parts = settings.data.seq_len, value_bytes(settings), list(block.modules())
     linears, repeats = [part for part in parts if isinstance(part, Linear)], getattr(block, "unroll", 1)
-    fp8 = block.matmul.fp8 if isinstance(block, Head) else any(part.matmul.fp8 for part in linears)
+    fp8 = any(part.matmul.fp8 for part in linears)
     attention, scan = (
         repeats * sum(part.flops(span) for part in parts if isinstance(part, kind))
         for kind in (Attention | TileAttention, Mamba)
     )
     moes = [part for part in parts if isinstance(part, MoE)]
     experts = sum(moe.router.routing.chosen * flops_within(moe.experts, span) for moe in moes)
-    dense = block.flops(span) - attention - scan - experts
+    head = block.flops(span) * isinstance(block, Head)
+    dense = block.flops(span) - attention - scan - experts - head
     matmuls, mixing = (1.0, 1.0) if learns else (0.5, 0.3)
 
     operand = 1 if fp8 else size
@@ -163,6 +165,7 @@ def _row(block: Block, learns: bool, settings: Settings) -> Row:
         fp8_flops=matmuls * dense * fp8,
         plain_flops=matmuls * dense * (not fp8),
         expert_flops=matmuls * experts,
+        head_flops=matmuls * head,
         attention_flops=mixing * attention,
         scan_flops=mixing * scan,
         moved=rounds * adapts * sum(block.kept(size, operand, 1)) * (1 if learns else 0.4),

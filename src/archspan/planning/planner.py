@@ -19,7 +19,7 @@ from archspan.models import Decoder
 from archspan.planning.census import census_of
 from archspan.planning.memory import GIB, Memory, memory_of, room_needed
 from archspan.planning.speed import Seconds, seconds_of
-from archspan.planning.work import Choice, Load, Work
+from archspan.planning.work import Choice, Load, Shares, Work
 
 ENOUGH_ROWS = {"cuda": 32768, "cpu": 4096}  # more in one pass gain nothing
 SPARE = 0.1  # of the activations: a default micro-batch leaves this much room beyond what fits
@@ -52,6 +52,8 @@ def _order(estimate: Estimate) -> tuple[int, float]:
 
 
 class Planner:
+    shares = Shares()
+
     def __init__(
         self, decoder: Decoder, teacher: Decoder | None, settings: Settings, placement: Placement, gpu: Gpu
     ) -> None:
@@ -98,11 +100,11 @@ class Planner:
 
     def _loads(self, placement: Placement) -> list[Load]:
         pairs = zip(self._census, self._towers(placement), strict=True)
-        return [Load.of(census, tower.mesh, float(tower.rows_per_token)) for census, tower in pairs]
+        return [Load.of(census, tower) for census, tower in pairs]
 
     def _estimate(self, placement: Placement, loads: list[Load], recompute: str, device: str) -> Estimate:
         for choice, spare in self._choices(loads, recompute, device):
-            if self._fits(work := Work(loads, self.settings, choice), spare):
+            if self._fits(work := Work(loads, self.settings, choice, self.shares), spare):
                 break
         (memory, fullest), (seconds, busiest) = memory_of(work), seconds_of(work, self.gpu)
         needed = room_needed(memory, work)

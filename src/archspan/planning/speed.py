@@ -58,12 +58,17 @@ def _pass(load: Load, work: Work, gpu: Gpu) -> np.ndarray:
     (size, summed, _), row, own, choice = work.sizes, load.lanes.sums.row, load.own, work.choice
     plain, bandwidth = gpu.bf16_tflops * 1e12 / (1 if size == 2 else 16), MEMORY * gpu.memory_gb_s * 1e9
     fp8 = (gpu.fp8_tflops or gpu.bf16_tflops) * 1e12
-    rows, of_experts = work.rows(load), fp8 if own.in_fp8.any() else plain
-    arithmetic = rows * (row.fp8_flops / fp8 / MATMUL + row.plain_flops / plain / MATMUL)
+    shares, of_experts = work.shares, fp8 if own.in_fp8.any() else plain
+    rows, attended = (
+        work.rows(load) * (shares.in_images if load.is_encoder else 1),
+        1 if load.is_encoder else shares.attended,
+    )
+    head = rows * row.head_flops * shares.learned / MATMUL / (fp8 if work.fp8_head else plain)
+    arithmetic = head + rows * (row.fp8_flops / fp8 + row.plain_flops / plain) / MATMUL
     arithmetic += rows * row.expert_flops / of_experts / GROUPED
     weights = 2 * (size * own.learning + own.frozen - (size - 1) * (own.in_fp8 - own.stored_in_fp8))
     matmuls = np.hypot(arithmetic, (weights + 2 * summed * own.learning) / bandwidth)
-    mixing = rows * (row.attention_flops / ATTENTION + row.scan_flops / SCAN) / plain
+    mixing = rows * (attended * row.attention_flops / ATTENTION + row.scan_flops / SCAN) / plain
     moved = TRIPS * (row.moved + (load.mesh.tp - 1) * row.gathered)
     layers = matmuls + mixing + rows * moved / bandwidth
 
@@ -71,11 +76,10 @@ def _pass(load: Load, work: Work, gpu: Gpu) -> np.ndarray:
     again = {"none": 0.0, "selective": 0.2 * rows * moved / bandwidth, "full": 0.0}[choice.recompute]
     host = MIXER_SECONDS * row.mixers + ROUTER_SECONDS * row.routers
     if choice.recompute == "full":
-        head = rows * 6 * load.census.width * row.logits / MATMUL / (fp8 if work.fp8_head else plain)
         again, host = (layers - head) * np.where(own.learning > own.frozen, 0.32, 0.43), host * (1 + learns / 3)
     uncopied = 2 if load.mesh.releases else 2 - choice.fp8_copies
     casts = own.in_fp8 * (0, 2, 6)[uncopied] + own.rounded * 2 * size * load.mesh.releases
-    device = layers + learns * again + (rows * row.logits * LOGIT_BYTES + casts) / bandwidth
+    device = layers + learns * again + (rows * row.logits * shares.learned * LOGIT_BYTES + casts) / bandwidth
     return np.maximum(device + (load.mesh.ep > 1) * ROUTER_SECONDS / 2 * row.routers, host)
 
 

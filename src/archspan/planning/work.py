@@ -7,6 +7,8 @@ import numpy as np
 
 from archspan.config.schema import Settings
 from archspan.engine.memory import gradient_dtype
+from archspan.engine.tower import Tower
+from archspan.engine.vision import VisionTower
 from archspan.parallel.mesh import Mesh
 from archspan.planning.census import Census, Counts, Held, Lanes, value_bytes
 
@@ -17,6 +19,14 @@ class Choice(NamedTuple):
     fp8_copies: int
 
 
+class Shares(NamedTuple):
+    """What the data has, of the most that a sample can. They shorten the time, and memory is planned for the most."""
+
+    attended: float = 1.0  # a token's document, of `data.seq_len`
+    learned: float = 1.0
+    in_images: float = 1.0
+
+
 @dataclass(frozen=True)
 class Load:
     """A tower on its ranks. Arrays have a value for each position of its pipeline."""
@@ -25,28 +35,30 @@ class Load:
     mesh: Mesh
     lanes: Lanes
     rows_per_token: float
+    is_encoder: bool
     own: Held  # a rank's weights
     shard: Held  # the part of them that it updates
     block: Held  # its largest block's
 
     @staticmethod
-    def of(census: Census, mesh: Mesh, rows_per_token: float) -> "Load":
+    def of(census: Census, tower: Tower) -> "Load":
+        mesh = tower.mesh
+
         def held(counts: Counts, shards: int, expert_shards: int) -> Held:
             dense = np.array(counts.sliced) / mesh.tp + np.array(counts.whole)
             return Held(*(dense / shards + np.array(counts.experts) / (mesh.ep * expert_shards)))
 
         lanes, shards = census.lanes(mesh.pp, mesh.vp), mesh.shards or mesh.dp * mesh.cp
         parts = held(lanes.sums, 1, 1), held(lanes.sums, shards, mesh.expert_shards), held(lanes.largest, 1, 1)
-        return Load(census, mesh, lanes, rows_per_token, *parts)
+        return Load(census, mesh, lanes, float(tower.rows_per_token), isinstance(tower, VisionTower), *parts)
 
 
 @dataclass(frozen=True)
 class Work:
-    """Every token is taken to be learned, in a document of full length, and for an encoder to be an image's."""
-
     loads: list[Load]  # the last has the loss
     settings: Settings
     choice: Choice
+    shares: Shares = Shares()  # noqa: RUF009, it is immutable
 
     @property
     def share(self) -> int:

@@ -1,0 +1,73 @@
+"""The planner against runs that it was not fitted to, on one H200.
+
+    python benchmarks/plan_check.py CAPTIONS [CASE ...] [--out results.json] [--estimates]
+
+CAPTIONS is a folder that `captions.py` wrote. Each case is `archspan plan --measure`. Memory is to be within 5% and
+computation within 10%, and a run that fails must not have been said to fit. `--estimates` needs no GPU.
+"""
+
+import argparse
+import contextlib
+import io
+import json
+from pathlib import Path
+
+from speed import environment
+
+import archspan
+from archspan.config.load import parse_overrides
+
+COMMON = (
+    "cluster.gpu=h200 ranks=1 layout.pp=1 layout.ep=1 train.recompute=none train.global_batch=4 train.micro_batch=2"
+)
+LAYERS, SMALL_STATE = "model.config.num_hidden_layers", "optimizer.state=bf16"
+CASES = {
+    "bf16": f"llama3-8b {LAYERS}=8 train.precision=bf16 data.seq_len=2048 train.global_batch=16 train.micro_batch=8",
+    "dense-long": "qwen3-0.6b data.seq_len=16384 train.global_batch=2 train.micro_batch=1 train.recompute=full",
+    "lora": f"llama3-8b {LAYERS}=16 lora.rank=64 train.global_batch=2",
+    "tp": "qwen3-8b ranks=4 layout.tp=4 train.micro_batch=4",
+    "pp": "qwen3-8b ranks=4 layout.pp=4 train.global_batch=8 train.micro_batch=1",
+    "sharded": "qwen3-8b ranks=8 layout.shard=full train.global_batch=16",
+    "experts": f"qwen3-30b-a3b {LAYERS}=4 train.precision=bf16",
+    "ep": f"qwen3-30b-a3b {LAYERS}=12 ranks=8 layout.ep=8 train.global_batch=32 train.micro_batch=4",
+    "hybrid": f"nemotron-3-nano {LAYERS}=13 ranks=4 layout.ep=4 train.global_batch=16 train.micro_batch=4",
+    "vision": f"llava-7b-finetune model.init=random model.config.text_config.num_hidden_layers=8 {SMALL_STATE}",
+    "nearly-full": f"llama3-8b {SMALL_STATE} data.seq_len=13312 train.global_batch=1 train.micro_batch=1",
+    "nearly-full-experts": f"qwen3-30b-a3b {LAYERS}=19 {SMALL_STATE}",
+    "too-full": f"qwen3-8b {SMALL_STATE} train.micro_batch=4 train.fp8_copies=2",
+}
+
+
+def planned(words, measure):
+    with contextlib.redirect_stdout(io.StringIO()) as printed, contextlib.suppress(archspan.ArchspanError):
+        archspan.plan(words[0], parse_overrides(words[1:]), measure=measure, as_json=True)
+    return json.loads(printed.getvalue() or "{}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("captions", type=Path)
+    parser.add_argument("cases", nargs="*", default=CASES)
+    parser.add_argument("--out", type=Path)
+    parser.add_argument("--estimates", action="store_true")
+    given, results = parser.parse_args(), {"environment": environment()}
+    for name in given.cases:
+        recipe, *own = CASES[name].split()
+        images = [f"model.path={given.captions / 'model'}", f"data.path={given.captions / 'conversations.json'}"]
+        words = [recipe, *COMMON.split(), *own, *(images if name == "vision" else ())]
+        estimate = planned(words, measure=False)["given"]
+        measured = None if given.estimates else planned(words, measure=True).get("measured")
+        memory, seconds = estimate["peak_memory_gib"], estimate["seconds"]["compute"]
+        line = f"{name:20} {memory:5.1f} GiB, {seconds:.3f} s, {'fits' if estimate['fits'] else 'does not fit'}"
+        if measured:
+            line += (
+                f"; off by {memory / measured['peak_memory_gib'] - 1:+.1%} and {seconds / measured['compute'] - 1:+.1%}"
+            )
+        print(line if measured or given.estimates else f"{line}; the run failed", flush=True)
+        results[name] = {"estimate": estimate, "measured": measured}
+        if given.out:
+            given.out.write_text(json.dumps(results, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    main()
