@@ -29,6 +29,7 @@ class Job(BaseModel):
     verb: str
     key: str = ""  # stands for its settings and inputs; after a slash, for how far it is to go
     after: list[str] = []  # names of jobs
+    uses: list[str] = []  # likewise, those whose `out` it names
     when: Literal["finished", "gate_missed", "ended", "tried"] = "finished"  # what those must have come to
     swept: list[str] = []  # the keys that set it apart from the other points of its sweep
     metric: str | None = None  # of metrics.jsonl, which ranks those points
@@ -41,9 +42,15 @@ class Job(BaseModel):
 
     def may_run(self, before: Sequence[State]) -> bool:
         """Once the jobs of `after` have ended in those states."""
-        if self.when == "gate_missed":
-            return "gate_missed" in before
-        return "skipped" not in before if self.when == "tried" else self.when == "ended" or {*before} <= {"finished"}
+        if self.when in ("gate_missed", "ended"):
+            return self.when == "ended" or "gate_missed" in before
+        return all(state in self.accepts(name) for name, state in zip(self.after, before, strict=True))
+
+    def accepts(self, name: str) -> tuple[State, ...]:
+        """A sweep's point that has failed is a result too. One that was killed outright still says `running`."""
+        return (
+            ("finished", "gate_missed", "failed", "running") if self.when == "tried" and "/" in name else ("finished",)
+        )
 
 
 class Submission(BaseModel):
@@ -97,10 +104,11 @@ class JobFiles:
         return point
 
     def cause(self) -> str:
-        """Of a failure: the first line of archspan's last message, or else the log's last line."""
+        """Of a failure: the first line of archspan's last message, or else the job's last line."""
         text = tail(self.log).rpartition("\n== ")[2]  # its last attempt
         messages = re.findall(r"^archspan: (.+)", text, re.MULTILINE)
-        return (messages or text.strip().splitlines() or [""])[-1]
+        lines = [line for line in text.splitlines()[1:] if line.strip() and not line.startswith("srun: ")]
+        return (messages or lines or [""])[-1]
 
 
 def tail(path: Path) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import shutil
 import subprocess
 import sys
 import tomllib
@@ -9,9 +10,11 @@ import tomllib
 import pytest
 
 import archspan
+from archspan.cluster.checks import Checks
 from archspan.cluster.search import Search, choose
 from archspan.cluster.sweep import Sweep
-from archspan.config.load import parse_overrides
+from archspan.cluster.tasks import plan_jobs
+from archspan.config.load import overridden, parse_overrides
 from archspan.config.pipeline import load_pipeline
 from archspan.submission import JobFiles
 from tests.cluster.conftest import states
@@ -79,6 +82,8 @@ def test_a_step_with_a_model_of_its_own_does_not_inherit_random_weights(tmp_path
         ({"name": "z", "cluster": {"env": {"HF_TOKEN": "abc"}}}, "HF_TOKEN would be written"),
         ({"name": "z", "cluster": {"setup": ["export WANDB_API_KEY=abc"]}}, "WANDB_API_KEY would be written"),
         (running("z", "curl -H 'Bearer s3cr3t-s3cr3t'"), "the value of MY_TOKEN would be written"),
+        (running("z", "OPENAI_API_KEY=sk-abc-s3cr3t python"), "the value of OPENAI_API_KEY would be written"),
+        (running("z", ["hf", "auth", "login", "--token", "abcdefghij"]), "a key would be written"),
         ({"name": "z", "sweep": {"seed": 3}}, "sweep.seed must be a list"),
         ({"name": "z", "sweep": {"seed": [1, -1]}}, "seed = -1"),
         ({"name": "z", "sweep": {"layout.tp": [2, 3]}}, "no point that can run"),
@@ -107,6 +112,7 @@ def test_submitting_again_runs_what_failed_or_changed_and_what_follows_it(submit
     submit({}, steps[:1], wait=True)  # which forgets nothing
     changed = {"steps.b.command": f"{COUNT}; true"}
     submit({}, steps, changed, dry_run=True)
+    assert "; true" not in JobFiles(submit.out, "b").script.read_text()
     submit({}, steps, changed, wait=True)
     assert [runs(submit.out / name) for name in ("a", "b", "b.earlier-1", "c", "d")] == [1, 1, 1, 2, 1]
 
@@ -120,6 +126,60 @@ def test_changed_data_trains_anew_while_another_layout_carries_on(submit, docume
     submit(run_settings("", data), wait=True)
     assert [own["from_step"] for own in record(submit.out / "train")["layouts"]] == [0]
     assert column(submit.out / "train.earlier-1", "step") == [1, 2, 3, 4]
+
+
+def test_a_missed_gate_stops_what_follows_a_sweep_and_is_asked_again(submit, documents):
+    steps = [running("gate", "exit 3"), {"name": "train", "sweep": {"seed": [1, 2]}}, running("publish")]
+    for _ in range(2):
+        with pytest.raises(archspan.GateMissed):
+            submit(run_settings("", documents), steps, wait=True)
+        assert [*states(archspan.status(submit.out)).values()] == ["gate_missed", *["skipped"] * 3]
+    assert JobFiles(submit.out, "gate").log.read_text().count("== ") == 2
+
+
+def test_a_step_starts_afresh_when_its_script_its_variables_or_what_it_reads_are_new(submit, tmp_path):
+    def made():
+        submit({}, steps, wait=True)
+        return (submit.out / "b/copy").read_text().split()
+
+    (tmp_path / "make.sh").write_text('echo "one $N $(cat source)" > "$ARCHSPAN_OUT/made"')
+    (tmp_path / "source").write_text("x")
+    steps = [running("a", "bash make.sh"), running("b", 'cat "{steps.a}/made" >> "$ARCHSPAN_OUT/copy"')]
+    assert made() == ["one", "x"]
+    (tmp_path / "make.sh").write_text((tmp_path / "make.sh").read_text().replace("one", "two"))
+    assert made() == ["two", "x"]
+    steps[0]["cluster"] = {"env": {"N": 5}}
+    assert made() == ["two", "5", "x"]
+    (tmp_path / "source").write_text("y")
+    shutil.rmtree(submit.out / "a")
+    assert made() == ["two", "5", "y"]
+
+
+@pytest.mark.parametrize(
+    ("sweep", "change", "is_new"),
+    [
+        ({"train.micro_batch": [1]}, {"train.recompute": "full"}, True),
+        ({"optimizer.lr": [0.1]}, {"train.recompute": "full"}, False),
+        ({"optimizer.lr": [0.1]}, {"optimizer.clip": 2}, True),
+    ],
+)
+def test_how_a_point_runs_counts_only_where_its_speed_does(sweep, change, is_new, documents, tmp_path):
+    keys = []
+    for own in ({}, change):
+        steps = load_pipeline(overridden({"sweep": sweep}, run_settings(tmp_path / "out", documents)), own)
+        keys.append(plan_jobs(steps, Checks([], tmp_path, dry_run=False))[0].job.key)
+    assert (keys[0] != keys[1]) == is_new
+
+
+def test_a_folder_that_no_job_made_is_left_alone(submit, tmp_path):
+    (tmp_path / "mine/data").mkdir(parents=True)
+    assert "no job made it" in refusal(submit, {}, [running("data")], name="mine")
+    assert [path.name for path in (tmp_path / "mine").iterdir()] == ["data"]
+
+
+def test_a_partition_means_slurm(submit):
+    submit({"cluster.partition": "batch"}, [running("a")], dry_run=True)
+    assert "#SBATCH --partition=batch\n" in JobFiles(submit.out, "a").script.read_text()
 
 
 def test_users_text_stays_text(submit):

@@ -118,6 +118,13 @@ def test_a_layout_that_cannot_fit_is_refused_with_one_that_does():
     assert "no FP8" in refusal(archspan.plan, "qwen3-8b", {"cluster.gpu": "a100"})
 
 
+def test_one_sequence_is_no_faster_on_a_pipeline_than_on_one_gpu():
+    alone, spread = (
+        planned(f"qwen3-0.6b train.global_batch=1 {own}")["given"] for own in ("", "ranks=4 layout.pp=4 layout.vp=4")
+    )
+    assert spread["step_time"] > 0.9 * alone["step_time"]  # only the update is shared out
+
+
 def test_a_users_own_figures_count():
     slow = {"cluster.gpu": "h100", "cluster.nodes": 2, "layout.shard": "full"}
     usual, slower = (

@@ -1,6 +1,7 @@
 """Checks a job before anything is queued, by the rules of its verb, also where its model is yet to be made."""
 
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -31,6 +32,7 @@ MODELS = {  # by verb: the settings that name one
     "export": ("model.path",),
     "generate": ("model.path", "generate.draft"),
 }
+SCRIPTS = (".py", ".sh")
 
 
 class Checks:
@@ -41,9 +43,14 @@ class Checks:
         self._known: dict[str, str | None] = {}
         self.notes: list[str] = []
 
-    def inputs(self, verb: str, settings: Settings) -> list[str | None]:
+    def inputs(self, verb: str, settings: Settings, own_folder: Path) -> list[str | None]:
         """Sees that they are there, and returns their fingerprints. One that a step makes has that step's."""
         load_plugins(settings.plugins)
+        for key, name in _models(verb, settings).items():
+            if Path(name).expanduser().resolve().is_relative_to(own_folder):
+                raise InputError(
+                    f"{key} lies in this step's own folder, which a change sets aside. Choose another `out`."
+                )
         found = [self._once(key, name, settings) for key, name in _models(verb, settings).items()]
         data, generate = settings.data, settings.generate
         if verb == "eval" and settings.eval.task == "mmlu":
@@ -55,10 +62,19 @@ class Checks:
             found += [self._once("data.validation", path, settings) for path in held_out]
         if verb == "generate" and not (data.path or generate.prompt):
             raise InputError("There is nothing to complete. Set generate.prompt or data.path.")
-        if verb == "tokenize" and (name := settings.model.tokenizer or settings.model.path) != "bytes":
-            found.append(self._once("model.tokenizer", str(name), settings))
+        if verb == "tokenize" and not (settings.model.tokenizer or settings.model.path):
+            raise InputError('model.tokenizer is not set. Name a hub id, a folder, or "bytes".')
+        if verb == "tokenize" and (tokenizer := settings.model.tokenizer or settings.model.path) != "bytes":
+            found.append(self._once("model.tokenizer", str(tokenizer), settings))
         files = [Path(own).expanduser() for own in (data.chat_template, *generate.images) if own]
         return [*found, hash_files([file for file in files if file.is_file()], cache_folder(data))]
+
+    def scripts(self, command: str | list[str], settings: Settings) -> str:
+        """The fingerprint of those that a command names. What else it reads cannot be known."""
+        words = re.findall(r"""[^\s'";&|()<>]+""", command) if isinstance(command, str) else command
+        named = (word for word in words if os.path.isfile(word) and not self._is_made(word))  # noqa: PTH113
+        files = [Path(word) for word in named if word.endswith(SCRIPTS)]
+        return hash_files(files, cache_folder(settings.data))
 
     def job(self, verb: str, settings: Settings, resources: Resources) -> None:
         """Its models, its layout on each number of nodes that it may get, and for `train` its memory."""

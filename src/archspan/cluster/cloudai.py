@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 from pydantic import PositiveInt
 
 from archspan.cluster.cloudai_files import Keys, find_test, read
-from archspan.config.cluster import GPUS, SECRET
+from archspan.config.cluster import GPUS
 from archspan.config.load import Table, load_settings
+from archspan.config.secrets import SECRET
 from archspan.errors import InputError
 from archspan.submission import RESERVED
 

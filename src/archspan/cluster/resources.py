@@ -43,6 +43,8 @@ def resources_of(verb: str, settings: Settings) -> Resources:
     nodes, tasks = range(cluster.min_nodes or cluster.nodes, cluster.nodes + 1), max(1, each)
     if ranks:
         count = 1 if verb == "export" else min(ranks, max(cluster.nodes, math.ceil(ranks / (each or ranks))))
+        if count > cluster.nodes and "nodes" in cluster.model_fields_set:
+            raise InputError(f"ranks = {ranks} is more than cluster.nodes = {cluster.nodes} of {each} GPUs hold.")
         if ranks % count:
             raise InputError(
                 f"ranks = {ranks} cannot be spread evenly over {count} nodes. Change it, or cluster.nodes."

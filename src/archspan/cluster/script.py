@@ -23,8 +23,7 @@ may_restart() {{ echo >> "$job/restarts"; (($(wc -l < "$job/restarts") <= {max_r
 AFTER_A_GATE = """
 grep -qx gate_missed {states} || finish skipped 1
 """
-AFTER_A_TRIAL = """
-grep -qxE 'finished|gate_missed|failed|running' {states} || finish skipped 1
+AFTER_A_TRY = """grep -qxE {accepted} {state} || finish skipped 1
 """
 START = """
 lost=$(grep -x running "$job/state" || tac "$job/log" | sed '/^== /q' | grep 'NODE FAILURE')  # the last attempt
@@ -93,8 +92,11 @@ def script_of(task: Task, folder: Path, code: Path) -> str:
 
     text = "#!/bin/bash\n" + "".join(f"#SBATCH {option}\n" for option in _directives(task, folder) if on_slurm)
     text += BEGINNING.format(folder=quote(str(files.folder)), max_restarts=cluster.max_restarts)
-    if condition := {"gate_missed": AFTER_A_GATE, "tried": AFTER_A_TRIAL}.get(job.when):
-        text += condition.format(states=join(str(JobFiles(folder, name).state) for name in job.after))
+    if job.when == "gate_missed":
+        text += AFTER_A_GATE.format(states=join(str(JobFiles(folder, name).state) for name in job.after))
+    for name in job.after if job.when == "tried" else ():
+        accepted, state = "|".join(job.accepts(name)), JobFiles(folder, name).state
+        text += AFTER_A_TRY.format(accepted=quote(accepted), state=quote(str(state)))
     text += START.format(directory=quote(str(Path.cwd())), preparation="\n".join(lines))
     return text + RUN.format(
         command=_launched(_command(task, folder, python), task, folder, [*variables], options),

@@ -16,7 +16,7 @@ from archspan.config.load import Table, overridden
 from archspan.reports.runs import is_maximized, score
 from archspan.submission import JobFiles
 
-POINT = "point.json"
+POINT, SEARCH = "point.json", "search.json"
 RANDOM_TRIALS, MOST_ASKS = 5, 30
 
 
@@ -65,11 +65,12 @@ def choose(search: Search, earlier: list[JobFiles], number: int) -> Table:
 
 def main(folder: Path, name: str) -> None:
     (step, _, number), files = name.partition("/"), JobFiles(folder, name)
-    search = Search.model_validate_json((files.folder / "search.json").read_bytes())
+    search = Search.model_validate_json((files.folder / SEARCH).read_bytes())
     if not files.settings.exists():
         trials = [JobFiles(folder, f"{step}/{own}") for own in range(1, int(number))]
-        point = choose(search, trials, int(number))
-        (files.folder / POINT).write_text(json.dumps(point))
+        if not (files.folder / POINT).exists():
+            (files.folder / POINT).write_text(json.dumps(choose(search, trials, int(number))))
+        point = json.loads((files.folder / POINT).read_bytes())
         files.settings.write_text(tomli_w.dumps(overridden(search.table, point | {"out": str(files.out)})), "utf-8")
 
 

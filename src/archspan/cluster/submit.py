@@ -12,23 +12,25 @@ from typing import Any
 import tomli_w
 
 from archspan.cluster import local, slurm
+from archspan.cluster.again import Fate, fates_of, require_own_folders
 from archspan.cluster.checks import Checks
 from archspan.cluster.cloudai import translate
 from archspan.cluster.follow import ACTIVE, await_end, show, standings
 from archspan.cluster.frozen import freeze
 from archspan.cluster.script import script_of
+from archspan.cluster.search import POINT, SEARCH
 from archspan.cluster.tasks import Planned, plan_jobs
-from archspan.config.cluster import SECRET
 from archspan.config.load import Config, read_table
 from archspan.config.pipeline import Pipeline, load_pipeline
+from archspan.config.secrets import secret_in
 from archspan.errors import InputError
 from archspan.jobs.lock import locked
 from archspan.jobs.run_folder import writing_to
-from archspan.submission import RECORD, RESERVED, Job, JobFiles, State, Submission
+from archspan.submission import RECORD, RESERVED, Job, JobFiles, Submission
 
-# Those of a job in which `submit` itself may run. They would be taken for the new jobs' own.
-OF_THIS_JOB = re.compile(r"SLURM_(?!CONF|JWT|CLUSTERS).*|(LOCAL_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)")
-SHORTEST_SECRET = 8
+# Those of a job in which `submit` itself may run. They would be taken for the new jobs' own, and sbatch's
+# would win over the script.
+OF_THIS_JOB = re.compile(r"SBATCH_.*|SLURM_(?!CONF|JWT|CLUSTERS).*|(LOCAL_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)")
 
 
 def submit(
@@ -43,12 +45,14 @@ def submit(
     if re.search(r"[\x00-\x1f:\\]", str(folder)):
         raise InputError(f"out: {str(folder)!r} has a colon, a backslash or a control character. Choose another.")
     earlier = _at_rest(folder)
+    slurm.smallest_node.cache_clear()
     with tempfile.TemporaryDirectory() as scratch:
         planned = plan_jobs(
             pipeline, checks := Checks([folder / step.heading.name for step in pipeline.steps], Path(scratch), dry_run)
         )
     scheduler = _scheduler(planned, dry_run)
     _require_no_secret(planned, env)
+    require_own_folders(planned, folder)
     for note in dict.fromkeys([*pipeline.notes, *checks.notes]):
         print(note, flush=True)
 
@@ -100,80 +104,65 @@ def _scheduler(planned: list[Planned], dry_run: bool) -> Any:
 
 
 def _require_no_secret(planned: list[Planned], env: Mapping[str, str]) -> None:
-    secrets = {name: value for name, value in env.items() if SECRET.search(name) and len(value) >= SHORTEST_SECRET}
     for own in planned:
-        text = str([own.table, own.task and own.task.command])
-        assigned = filter(SECRET.search, re.findall(r"(\w+)=[\"']?\w{8}", text))
-        for name in [*(name for name, value in secrets.items() if value in text and "/" not in value[:1]), *assigned]:
+        command = own.task and own.task.command
+        text = str([own.table, " ".join(command) if isinstance(command, list) else command])
+        if what := secret_in(text, env):
             raise InputError(
-                f"steps.{own.job.step}: the value of {name} would be written into its files. "
+                f"steps.{own.job.step}: {what} would be written into its files. "
                 "Take it out: a job has the variables of the shell that submits it."
             )
 
 
 def _write_and_queue(
-    folder: Path,
-    planned: list[Planned],
-    scheduler: Any,
-    dry_run: bool,
-    env: Mapping[str, str],
+    folder: Path, planned: list[Planned], scheduler: Any, dry_run: bool, env: Mapping[str, str]
 ) -> Submission:
     plugins = [plugin for own in planned if own.task for plugin in own.task.settings.plugins]
-    code, to_run, settled = freeze(plugins, folder / "code"), list[Planned](), dict[str, State]()
-    for own in planned:
-        job, files = own.job, JobFiles(folder, own.job.name)
-        states = [settled.get(name) for name in job.after]
-        unchanged = files.last_key() == job.key and _has_its_out(job, files)
-        if job.refusal:
-            settled[job.name] = "refused"
-        elif None not in states and not job.may_run(states):  # type: ignore[arg-type]
-            settled[job.name] = "skipped"
-        elif unchanged and files.last_state() in ("finished", "gate_missed") and (None not in states or own.search):
-            settled[job.name] = files.last_state()
-            continue
-        elif any(state not in (None, "finished") for state in states) and job.when == "finished":
-            settled[job.name] = "skipped"
-        else:
-            to_run.append(own)
+    code, fates = freeze(plugins, folder / "code"), fates_of(planned, folder)
+    submission, jobs = Submission(scheduler=scheduler, jobs=[own.job for own in planned]), list[Job]()
+    for own in (own for own in planned if own.job.name in fates):
+        files = JobFiles(folder, own.job.name)
         files.folder.mkdir(parents=True, exist_ok=True)
-        if own.task:
-            files.script.write_text(script_of(own.task, folder, code), encoding="utf-8")
-        if own.search is None:
-            files.settings.write_text(tomli_w.dumps(own.table), encoding="utf-8")
-
-    submission = Submission(scheduler=scheduler, jobs=[own.job for own in planned])
+        texts = {files.script: own.task and script_of(own.task, folder, code)}
+        for path, text in (texts | {files.settings: own.search is None and tomli_w.dumps(own.table)}).items():
+            if text:  # what has run before keeps its files, until these are sure to replace them
+                (_new(path) if files.key.exists() else path).write_text(text, encoding="utf-8")
+        if fates[own.job.name].state == "waiting" and not dry_run:
+            jobs.append(own.job)
+            if scheduler == "slurm":
+                slurm.check(_new(files.script) if files.key.exists() else files.script, env)
     if dry_run:
         return submission
-    for own in to_run if scheduler == "slurm" else ():
-        slurm.check(JobFiles(folder, own.job.name).script, env)
     for own in planned:
-        _prepare(own, settled.get(own.job.name, "waiting"), folder)
+        files = JobFiles(folder, own.job.name)
+        for path in (path for path in (files.script, files.settings) if _new(path).exists()):
+            _new(path).replace(path) if own.job.name in fates else _new(path).unlink()
+        if own.job.name in fates:
+            _prepare(own, fates[own.job.name], files)
     submission.write(folder)
-    if scheduler == "local" and to_run:
-        local.start(folder, submission, [own.job.name for own in to_run], code, env)
-    elif to_run:
-        _queue(folder, submission, [own.job for own in to_run], env)
+    if scheduler == "local" and jobs:
+        local.start(folder, submission, [job.name for job in jobs], code, env)
+    elif jobs:
+        _queue(folder, submission, jobs, env)
     return submission
 
 
-def _has_its_out(job: Job, files: JobFiles) -> bool:
-    return job.verb in ("doctor", "report") or files.out.exists()
+def _new(path: Path) -> Path:
+    return path.with_name(f"new-{path.name}")
 
 
-def _prepare(own: Planned, state: State, folder: Path) -> None:
+def _prepare(own: Planned, fate: Fate, files: JobFiles) -> None:
     """What a job made under other settings or from other inputs is set aside, so it is neither resumed nor lost."""
-    files = JobFiles(folder, own.job.name)
-    is_another = files.last_key().partition("/")[0] != own.job.key.partition("/")[0]
-    if is_another and files.out.exists():
+    if fate.afresh and files.out.exists():
         names = (files.out.with_name(f"{files.out.name}.earlier-{number}") for number in count(1))
         aside = shutil.move(files.out, next(path for path in names if not path.exists()))
         print(f"The settings or inputs of {own.job.name} have changed. Its earlier result is now in {aside}.")
     if own.search:
-        (files.folder / "search.json").write_text(own.search.model_dump_json(), encoding="utf-8")
-        for name in ("settings.toml", "point.json") if is_another else ():
-            (files.folder / name).unlink(missing_ok=True)
+        (files.folder / SEARCH).write_text(own.search.model_dump_json(), encoding="utf-8")
+        for path in (files.settings, *[files.folder / POINT] * fate.afresh):
+            path.unlink(missing_ok=True)
     (files.folder / "restarts").unlink(missing_ok=True)
-    files.set_state(state)
+    files.set_state(fate.state)
     files.key.write_text(own.job.key)
 
 

@@ -17,7 +17,9 @@ from archspan.data.cache import fingerprint
 from archspan.errors import InputError
 from archspan.submission import Job, JobFiles
 
-NEUTRAL = ("out", "checkpoint", "log", "timeout_minutes", "allow_tcp", "data.cache", "train.stop_at")
+NEUTRAL: tuple[str, ...] = ("out", "checkpoint", "log", "timeout_minutes", "allow_tcp", "data.cache", "train.stop_at")
+NEUTRAL += tuple(f"cluster.{key}" for key in ("account", "time", "save_minutes", "max_restarts"))
+SURROUNDINGS = ("cluster.env", "cluster.setup", "cluster.container")  # of a user's command
 # The tables that each verb has no use for, so that a change in them doesn't run it again.
 OF_TRAINING = ("train.", "optimizer.", "lora.", "teacher.", "draft.")
 UNUSED = {"train": ("eval.", "generate.", "export."), "tokenize": (*OF_TRAINING, "eval.", "generate.", "data.seq_len")}
@@ -37,9 +39,13 @@ def plan_jobs(pipeline: Pipeline, checks: Checks) -> list[Planned]:
         waits = Job(name=step.heading.name, verb=step.heading.verb, when=step.heading.when)
         waits.after = [job.name for job in runnable if job.step in step.after]
         if any(job.swept for job in runnable if job.step in step.after) and "when" not in step.heading.model_fields_set:
-            waits.when = "ended"  # a point that fails is a result too
-        waits.key = fingerprint([job.key.partition("/")[0] for job in runnable if job.step in step.uses])
+            waits.when = "tried"
+        used = [job for job in runnable if job.step in step.uses]
+        waits.uses, waits.key = [job.name for job in used], fingerprint([job.key for job in used])
         try:
+            for swept in {job.step for job in used if job.swept} if waits.verb != "run" else ():
+                if str(pipeline.out / swept) in flattened(step.table).values():
+                    raise InputError(f"{{steps.{swept}}} is a sweep's folder. Name a point, as in {{steps.{swept}}}/1.")
             if step.sweep:
                 planned += _of_sweep(step, waits, checks, pipeline.out)
             else:
@@ -51,20 +57,25 @@ def plan_jobs(pipeline: Pipeline, checks: Checks) -> list[Planned]:
 
 def _checked(step: Step, job: Job, table: Table, out: Path, checks: Checks) -> Planned:
     settings = validated(table := table | {"out": str(out)})
-    resources, inputs = resources_of(job.verb, settings), checks.inputs(job.verb, settings)
+    resources, command = resources_of(job.verb, settings), step.heading.command
+    inputs = checks.inputs(job.verb, settings, step.out if job.verb != "tokenize" else step.out.parent)
+    inputs += [checks.scripts(command, settings)] if command else []
     checks.job(job.verb, settings, resources)
-    flat, unused = flattened(settings.model_dump(mode="json", exclude_defaults=True)), UNUSED.get(job.verb, OF_TRAINING)
-    counted = {
-        key: value
-        for key, value in flat.items()
-        if key == "train.precision" or not (is_of_speed(key) or key.startswith(unused) or _is_within(key, NEUTRAL))
-    }
+    flat = flattened(settings.model_dump(mode="json", exclude_defaults=True))
+    counted = {key: value for key, value in flat.items() if _changes_the_result(key, job)}
     point = {key: flat.get(key) for key in job.swept}
     # Before the slash is what makes another result. What follows it only asks for the same one to go on.
-    result = fingerprint(job.verb, step.heading.command, counted, point, inputs, job.key)
+    result = fingerprint(job.verb, command, counted, point, inputs, job.key)
     job = job.model_copy(update={"key": f"{result}/{settings.train.stop_at or ''}"})
     own = {"ranks": resources.tasks if settings.cluster.scheduler == "local" else None}
-    return Planned(job, overridden(table, own), Task(job, settings, resources, step.heading.command))
+    return Planned(job, overridden(table, own), Task(job, settings, resources, command))
+
+
+def _changes_the_result(key: str, job: Job) -> bool:
+    if job.verb == "run":
+        return _is_within(key, SURROUNDINGS)
+    unused = key != "train.precision" and key.startswith(UNUSED.get(job.verb, OF_TRAINING))
+    return not (unused or _is_within(key, NEUTRAL) or (is_of_speed(key) and job.metric not in SPEEDS))
 
 
 def _is_within(key: str, tables: tuple[str, ...]) -> bool:
@@ -78,8 +89,9 @@ def _of_sweep(step: Step, job: Job, checks: Checks, folder: Path) -> Iterator[Pl
     # A value that no setting takes is a slip rather than a point, and stops the submission.
     first, *_ = [validated(overridden(step.table, point)) for point in (*sweep.points(), *sweep.points("high"))]
     job = job.model_copy(update={"swept": [*sweep.values], "metric": sweep.ranked_by(job.verb, first)})
-    table = overridden(step.table, {"checkpoint.save": False}) if job.metric in SPEEDS else step.table
-    checks.inputs(job.verb, first)
+    times = job.metric in SPEEDS and "save" not in step.table.get("checkpoint", {})
+    table = overridden(step.table, {"checkpoint.save": False}) if times else step.table
+    checks.inputs(job.verb, first, step.out)
 
     points = []
     for point in sweep.points():

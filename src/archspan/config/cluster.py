@@ -1,13 +1,13 @@
 """The `[cluster]` table, and the GPUs that it can name."""
 
 import re
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
+from archspan.config.secrets import SECRET
 from archspan.config.section import Section
 
-SECRET = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|(API|ACCESS)_?KEY)(_|$)", re.IGNORECASE)  # of a variable's name
 Line = Annotated[str, Field(pattern=r"^[^\x00-\x1f]+$")]
 
 
@@ -49,7 +49,7 @@ GPUS = {
 
 class ClusterSettings(Section):
     scheduler: Literal["local", "slurm"] = "local"
-    """Where `submit` runs jobs."""
+    """Where `submit` runs jobs. With a partition, an account or a time, the default is `slurm`."""
     nodes: PositiveInt = 1
     """Of a job that uses GPUs."""
     min_nodes: PositiveInt | None = None
@@ -95,6 +95,12 @@ class ClusterSettings(Section):
     def runtime(self) -> str:
         return self.container_runtime or ("apptainer" if str(self.container).endswith(".sif") else "pyxis")
 
+    @model_validator(mode="before")
+    @classmethod
+    def _slurms_keys_mean_slurm(cls, table: Any) -> Any:
+        of_slurm = {"partition", "cpu_partition", "account", "time", "sbatch_args", "srun_args", "min_nodes"}
+        return {"scheduler": "slurm"} | table if isinstance(table, dict) and of_slurm & table.keys() else table
+
     @field_validator("time", mode="before")
     @classmethod
     def _minutes_may_be_a_number(cls, value: object) -> object:
@@ -102,7 +108,7 @@ class ClusterSettings(Section):
 
     @model_validator(mode="after")
     def _fit_together(self) -> Self:
-        lines = [name for line in self.setup for name in re.findall(r"(\w+)=[\"']?\w", line)]
+        lines = [name for line in self.setup for name in re.findall(r"\b([A-Z][A-Z0-9_]*)=[\"']?\w", line)]
         for name in filter(SECRET.search, [*self.env, *lines]):
             raise ValueError(f"{name} would be written into a script; export it in the shell that submits instead")
         if self.gpu is not None and self.gpu.lower() not in GPUS and not self.figures:

@@ -61,10 +61,11 @@ def every_layout(placement: Placement, stated: Mapping[str, Any]) -> Iterator[li
         own = replace(placement, layout=LayoutSettings(**tables))
         ranks, model = max(1, own.language_ranks), own.model
         widths = _divisors(math.gcd(ranks, model.heads))
-        for tp, cp, pp in product(of("tp", widths), of("cp", widths), of("pp", _divisors(ranks))):
+        plain = ranks < placement.ranks and not stated.keys() & tables.keys()  # which keeps the list short
+        for tp, cp, pp in product(of("tp", widths), of("cp", [1] if plain else widths), of("pp", _divisors(ranks))):
             if ranks % (tp * cp * pp) or model.heads % (tp * cp) or pp > model.layers:
                 continue
-            chunks = [vp for vp in CHUNKS if vp == 1 or 1 < pp <= model.layers // vp]
+            chunks = [vp for vp in CHUNKS if vp == 1 or (1 < pp <= model.layers // vp and not plain)]
             for vp, ep in product(of("vp", chunks), of("ep", _divisors(math.gcd(model.experts or 1, ranks // pp)))):
                 sizes, found = {"tp": tp, "cp": cp, "pp": pp, "vp": vp, "ep": ep}, dict[object, Placement]()
                 for shard, within in SHARDINGS:

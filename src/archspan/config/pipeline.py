@@ -133,8 +133,7 @@ def _step(
         uses.add(name)
         return str(earlier[name].out)
 
-    in_a_shell = isinstance(heading.command, str)
-    command = _resolved(heading.command, lambda name: shlex.quote(out_of(name)) if in_a_shell else out_of(name))
+    command = (_in_a_shell if isinstance(heading.command, str) else _resolved)(heading.command, out_of)
     table, sweep = _resolved([table, {key: value for key, value in sweep.items() if value is not None}], out_of)
     own_out = out / heading.name / ("tokens" if heading.verb == "tokenize" else "")
     return Step(heading.model_copy(update={"command": command}), after, own_out, table, sweep, uses)
@@ -166,6 +165,17 @@ def _resolved(value: Any, out_of: Callable[[str], str]) -> Any:
     if isinstance(value, list):
         return [_resolved(inner, out_of) for inner in value]
     return REFERENCE.sub(lambda found: out_of(found[1]), value) if isinstance(value, str) else value
+
+
+def _in_a_shell(line: Any, out_of: Callable[[str], str]) -> str:
+    """Each path is quoted, outside any quotes that the line has opened."""
+
+    def quoted(found: re.Match[str]) -> str:
+        closed = re.sub(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*"|(["']).*""", r"\1", line[: found.start()], flags=re.DOTALL)
+        mark = closed[-1:] if closed.endswith(("'", '"')) else ""
+        return mark + shlex.quote(out_of(found[1])) + mark
+
+    return REFERENCE.sub(quoted, line)
 
 
 def _shadowed(general: Table, listed: list[Table], by_step: dict[str, Table]) -> list[str]:

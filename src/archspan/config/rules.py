@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 from archspan.config.schema import LayoutSettings, TeacherLayoutSettings, VisionLayoutSettings
@@ -62,7 +63,7 @@ class Placement:
         """If they are its own, the last ones."""
         return self.layout.vision.ranks or self.language_ranks
 
-    @property
+    @cached_property
     def of_teacher(self) -> "Placement | None":
         """Ranks of its own come after the language model's."""
         if self.teacher is None:

@@ -24,7 +24,7 @@ from archspan.data.tokenizer import load_tokenizer
 from archspan.engine.objectives import OBJECTIVES
 from archspan.errors import InputError
 from archspan.hub import model_folder
-from archspan.jobs.planning import described_gpu, gpu_at_hand, planner_of, with_first_choice
+from archspan.jobs.planning import gpu_of_a_run, planner_of, with_first_choice
 from archspan.jobs.resume import check_fork, check_same_course, check_same_run, check_same_teacher
 from archspan.jobs.teacher import check_draft, new_draft, open_teacher, require_no_draft
 from archspan.models import Decoder
@@ -112,7 +112,7 @@ def open_inputs(settings: Settings, ranks: int | None = None, per_node: int = 1)
         check_same_teacher(resumed, teacher)
     if settings.layout.auto and ranks:
         unchecked = placed(model, teacher, settings, ranks, per_node, check=False)
-        gpu = gpu_at_hand() if torch.cuda.is_available() else described_gpu(settings.cluster) or gpu_at_hand()
+        gpu = gpu_of_a_run(settings.cluster)
         settings = with_first_choice(settings, planner_of(model, teacher, settings, unchecked, gpu))
     placement = placed(model, teacher, settings, ranks, per_node)
     data = data_for(tokenizer := LazyTokenizer(model), settings)

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from archspan.checkpoint.model import StoredModel
 from archspan.config.cluster import GPUS, ClusterSettings, Gpu
 from archspan.config.load import as_words, updated
-from archspan.config.rules import Placement
+from archspan.config.rules import Placement, broken_rule
 from archspan.config.schema import Settings
 from archspan.errors import InputError
 from archspan.planning.memory import GIB
@@ -37,6 +37,13 @@ def gpu_at_hand() -> Gpu:
     return GPUS[name].model_copy(update={"memory_gib": device.total_memory / GIB})
 
 
+def gpu_of_a_run(cluster: ClusterSettings) -> Gpu:
+    """As `[cluster]` describes it, but with no more memory than it really has."""
+    real = gpu_at_hand()
+    described = described_gpu(cluster) or real
+    return described.model_copy(update={"memory_gib": min(real.memory_gib, described.memory_gib)})
+
+
 def planner_of(
     model: StoredModel, teacher: StoredModel | None, settings: Settings, placement: Placement, gpu: Gpu
 ) -> Planner:
@@ -51,7 +58,10 @@ def planner_of(
 def first_choice(planner: Planner) -> Estimate:
     """For `layout.auto`, which leaves alone what the settings state."""
     if not (ranked := planner.ranked(pinned=True)):
-        raise InputError(f"layout.auto finds no layout of {planner.placement.ranks} rank(s) with what [layout] states.")
+        why = broken_rule(planner.placement)
+        raise InputError(
+            f"layout.auto finds no layout with what [layout] states: {why}. Unset that, or change the ranks."
+        )
     if not ranked[0].fits:
         raise InputError(f"layout.auto: {too_large(ranked[0], planner)} {cure_for_all(planner)}")
     return ranked[0]

@@ -90,6 +90,9 @@ class Planner:
             smallest = (Choice(train.micro_batch or 1, own, train.fp8_copies or 0) for own in recomputes)
             if choice := next((own for own in smallest if self._fits(Work(loads, self.settings, own), 0)), None):
                 found.append(self._estimate(placement, loads, choice.recompute, "cuda"))
+                cramped = found[-1].choice.micro_batch == 1 and not self._fits(Work(loads, self.settings, choice), 1)
+                if cramped and choice.recompute == "none" and "selective" in recomputes:  # for a larger micro-batch
+                    found.append(self._estimate(placement, loads, "selective", "cuda"))
                 if choice.recompute == recomputes[0]:
                     break
         return min(found or [self._estimate(placement, loads, recomputes[-1], "cuda")], key=_order)

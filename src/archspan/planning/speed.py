@@ -47,7 +47,9 @@ def _of_lanes(load: Load, work: Work, gpu: Gpu) -> np.ndarray:
     else:
         exposed = np.maximum(CONTENTION * sharding, sharding - one_pass)
     crossing = work.rows(load) * load.census.width * work.sizes[0] / _link(gpu, mesh.size) + LATENCY
-    bubble = (mesh.pp - 1) * ((one_pass + talking).mean() / mesh.vp + 2 * crossing)
+    # Fewer micro-batches than positions cannot fill them, however they are interleaved.
+    idle = max((mesh.pp - 1) / mesh.vp, mesh.pp - work.micros + (work.micros - 1) / mesh.vp)
+    bubble = idle * (one_pass + talking).mean() + (mesh.pp - 1) * 2 * crossing
     exposed = exposed + CONTENTION * 2 * crossing * work.micros * mesh.vp * (mesh.pp > 1)
     compute = filled * one_pass + _update(load, work, gpu)
     return np.stack([compute, filled * talking + exposed, np.full(mesh.pp, bubble)])

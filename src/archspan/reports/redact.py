@@ -5,12 +5,12 @@ import os
 import re
 from typing import Any
 
-from archspan.config.cluster import SECRET
+from archspan.config.secrets import ISSUED, SECRET, SHORTEST_SECRET
 
 HIDDEN = "***"
 SECRETS = re.compile(
-    r"""(?<=://)[^/\s]+(?=@)                                                   # a URL's user and password
-    | \b(?:hf_[a-z0-9]{20,} | (?:sk-|nvapi-|gh[pous]_|glpat-)[\w-]{20,})       # keys, by their issuers' prefixes
+    ISSUED
+    + r""" | (?<=://)[^/\s]+(?=@)                                                   # a URL's user and password
     | (?P<name> \bBearer\s+
         | --[\w-]{0,40}(?:token|secret|password|api[-_]?key)\s+
         | (?:token|secret|password|(?:api|access|secret)[-_]?key|signature|credential|[?&](?:sig|key))(?:=|["']?:\s*)
@@ -18,7 +18,6 @@ SECRETS = re.compile(
     re.IGNORECASE | re.VERBOSE,
 )
 UNPRINTABLE = re.compile(r"\x1b\[[\d;]*m|[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
-SHORTEST_SECRET = 8  # HF_HUB_DISABLE_IMPLICIT_TOKEN=1 must not hide every 1
 
 
 def redacted(value: Any) -> Any:
