@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import cache
 
 import pytest
 
@@ -123,7 +124,7 @@ def test_a_cloudai_scenario_passes_a_dry_run_and_runs_with_a_tiny_model(scenario
     files, fp8 = assets / "data/cloudai", {"train.precision": "fp8"}
     given = {"system": files / "system/example_slurm_cluster.toml", "tests_dir": files / "test" / gpu}
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("archspan.cluster.slurm.smallest_node", lambda *_: None)  # its partition is not here
+    monkeypatch.setattr("archspan.cluster.slurm.smallest_node", cache(lambda *_: None))  # its partition is not here
     scenario = files / f"test_scenario/{scenario}.toml"
     out = archspan.submit(scenario, fp8, dry_run=True, **given)["out"]
     script = (tmp_path / out / "jobs/megatron_bridge_qwen_30b/job.sh").read_text()

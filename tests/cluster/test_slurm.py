@@ -7,6 +7,7 @@ import time
 import pytest
 
 import archspan
+import tests.jobs.faults  # noqa: F401, which must register its objective for good, and not under `troubled`
 from archspan.engine.objectives import OBJECTIVES
 from tests.cluster.conftest import states
 from tests.jobs.running import assert_same_losses, record, refusal, wait_until
