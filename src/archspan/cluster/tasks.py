@@ -98,7 +98,10 @@ def _of_sweep(step: Step, job: Job, checks: Checks, folder: Path) -> Iterator[Pl
         try:
             points.append(_checked(step, job, overridden(table, point), step.out / "0", checks))
         except InputError as error:
-            refused = {"refusal": " ".join(str(error).split()), "key": fingerprint(table, point)}
+            refused = {
+                "refusal": str(error).replace(":\n  ", ": ").replace("\n  ", "; or "),
+                "key": fingerprint(table, point),
+            }
             points.append(Planned(job.model_copy(update=refused), overridden(table, point)))
     if not any(own.task for own in points):
         raise InputError(f"[sweep] has no point that can run. For the first: {points[0].job.refusal}")
