@@ -36,7 +36,8 @@ class Batch:
         """`main` is the tower with the loss. Its replicas take the samples in turn, `micro_batch` each at a time."""
         self._sample, self._facts, self._main, self._width = sample, facts, main, micro_batch * main.mesh.dp
         self._started: dict[tuple[Tower, int], Sample] = {}
-        self.underway = threading.Event()  # once the main tower has begun
+        self._shares: dict[tuple[Tower, int, int], Share] = {}
+        self.underway = threading.Event()  # once this rank has queued a stage's forward pass
         self.size = len(facts)
         self.micros = -(-self.size // self._width)
         self.tokens, self.targets = sum(fact.length for fact in facts), sum(fact.targets for fact in facts)
@@ -47,13 +48,18 @@ class Batch:
         for slot in (slot for micro in range(self.micros) for slot in self._deal(tower, micro)[replica]):
             self._started[tower, slot] = tower.started(self._sample(slot), device)
 
+    def lay_out(self, replica: int) -> None:
+        """The main tower's first rows, so that the device need not wait for that."""
+        share = self._shares[self._main, 0, replica] = self.share(self._main, 0, replica)
+        share.columns  # noqa: B018
+
     def rows_within(self, tower: Tower) -> float:
         """In the whole step."""
         return float(sum(self._load(tower, slot) for slot in range(self.size)) * tower.rows_per_token)
 
     def share(self, tower: Tower, micro: int, replica: int) -> Share:
-        if tower is self._main:
-            self.underway.set()
+        if ready := self._shares.get((tower, micro, replica)):
+            return ready
         slots = self._deal(tower, micro)[replica]
         samples = [self._started.get((tower, slot)) or self._sample(slot) for slot in slots]
         return Share(samples, self._rows(tower, slots), 1 / max(1, self.targets), self.tokens)
@@ -139,6 +145,8 @@ class Loader:
         return batch
 
     def _load(self, read: Callable[[int], Sample], numbers: Sequence[int], before: Future[Batch] | None) -> Batch:
+        if before:  # a step begins with an idle GPU and short kernels, whose launches must not wait for the GIL
+            before.result().underway.wait(LONGEST_DELAY)
         main, sample = self._towers[-1], cache(lambda slot: read(numbers[slot]))
         own = () if self._replica is None else range(self._replica, len(numbers), main.mesh.dp)
         shared = self._hosts.share([self._facts(sample(slot)) for slot in own])
@@ -146,10 +154,9 @@ class Loader:
         facts = [shared[speakers[slot % main.mesh.dp]][slot // main.mesh.dp] for slot in range(len(numbers))]
         batch = Batch(sample, facts, main, self._micro_batch)
         for tower in (tower for tower in self._towers[:-1] if self._rank in tower.mesh.lane(0)):
-            if before and self._replica is not None:
-                # A step begins with an idle GPU and short kernels, whose launches must not wait for the GIL.
-                before.result().underway.wait(LONGEST_DELAY)
             batch.start(tower, tower.mesh.replica(self._rank) or 0, self._device)
+        if self._replica is not None:
+            batch.lay_out(self._replica)
         return batch
 
     def _facts(self, sample: Sample) -> Facts:

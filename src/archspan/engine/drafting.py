@@ -63,9 +63,7 @@ class DraftTower(LanguageModel):
         """In step s, row i reads token i + 1 + s and learns what the target says after that, within its document."""
         context = cast(UnrolledContext, super().context(share, cp, device))
         lengths, rows = list(context.lengths), np.arange(share.rows)
-        filler = share.rows - sum(len(sample.tokens) for sample in share.samples)
-        tokens = np.concatenate([*(sample.tokens for sample in share.samples), np.zeros(filler, np.int64)])
-        targets = np.concatenate([*(sample.targets for sample in share.samples), np.full(filler, IGNORED)])
+        tokens, _, targets, *_ = share.columns
         last, shift = (
             rows - positions_in(lengths) + np.repeat(lengths, lengths) - 1,
             np.arange(len(self._hits))[:, None],

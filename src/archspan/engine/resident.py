@@ -11,7 +11,7 @@ from archspan.data.sample import Sample
 from archspan.engine.drafting import tapped
 from archspan.engine.engine import load_weights
 from archspan.engine.stages import Stage, Stages, Storage
-from archspan.engine.tower import LanguageModel, Share, Tower, in_images
+from archspan.engine.tower import LanguageModel, Share, Tower
 from archspan.engine.vision import VisionTower
 from archspan.models import Decoder
 from archspan.models.eagle3 import Draft
@@ -70,7 +70,7 @@ class Resident:
         """The encoder's rows, each at its token, and which tokens those are."""
         if (stage := self._encoder) is None:
             return None
-        inside = torch.from_numpy(in_images(Share([sample], len(sample.tokens), 0, 0)))
+        inside = torch.from_numpy(Share([sample], len(sample.tokens), 0, 0).columns[-1]).bool()
         placed = torch.zeros(len(inside), self.width, dtype=self.dtype, device=self.device)
         if inside.any():
             rows: Rows = {}

@@ -130,6 +130,7 @@ class Runner:
             for transfer in self._transfers(action, backward=False, arriving=False):
                 self._outbox[transfer] = flight.rows[transfer.edge.name].detach()
             flight.rows.clear()
+            self._batch.underway.set()
             if not flight.tapes:
                 del self._flights[key]
 

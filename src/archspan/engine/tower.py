@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -35,6 +36,28 @@ class Share:
     rows: int  # with filler; split evenly over the cp ranks, and each of those parts over the tp ranks
     loss_scale: float
     step_tokens: int
+
+    @cached_property
+    def documents(self) -> list[Document]:
+        """The filler is one too."""
+        documents = [document for sample in self.samples for document in _documents(sample)]
+        filler = self.rows - sum(document.length for document in documents)
+        return documents + ([Document(filler)] if filler else [])
+
+    @cached_property
+    def columns(self) -> np.ndarray:
+        """[5, rows] Each row's token, position, target and sample, and whether it stands for a part of an image."""
+        columns, start = np.zeros((5, self.rows), np.int64), 0
+        tokens, positions, targets, samples, in_image = columns
+        for number, sample in enumerate(self.samples):
+            for span in (span for image in sample.images for span in image.spans):
+                in_image[start + span.start : start + span.stop] = 1
+            own = slice(start, start := start + len(sample.tokens))
+            tokens[own], targets[own], samples[own] = sample.tokens, sample.targets, number
+        targets[start:], samples[start:] = IGNORED, len(self.samples)
+        lengths = [document.length for document in self.documents]
+        positions[:] = positions_in(lengths) + np.repeat([document.after for document in self.documents], lengths)
+        return columns
 
 
 class Tower(ABC):
@@ -89,17 +112,9 @@ class LanguageModel(Tower):
         return blocks
 
     def context(self, share: Share, cp: Group, device: torch.device) -> PackedContext:
-        documents = [document for sample in share.samples for document in _documents(sample)]
-        filler = share.rows - sum(document.length for document in documents)
-        documents += [Document(filler)] if filler else []
+        documents, own = share.documents, share.columns.reshape(5, cp.size, -1)[:, cp.index]
         lengths = [document.length for document in documents]
-        tokens = np.concatenate([*(sample.tokens for sample in share.samples), np.zeros(filler, np.int64)])
-        targets = np.concatenate([*(sample.targets for sample in share.samples), np.full(filler, IGNORED)])
         sizes = np.array([len(sample.tokens) for sample in share.samples], np.int64)
-        samples = np.repeat(np.arange(len(sizes) + 1), [*sizes, filler])
-        positions = positions_in(lengths) + np.repeat([document.after for document in documents], lengths)
-        own = np.stack([tokens, positions, targets, samples, in_images(share)]).reshape(5, cp.size, -1)[:, cp.index]
-
         on_device, starts = sent(own, device), sent(np.cumsum([0, *lengths], dtype=np.int32), device)
         if any(sample.stem for sample in share.samples):
             context: PackedContext = ForkedContext(on_device[0], on_device[1], documents, starts, cp, self._stems)
@@ -143,13 +158,3 @@ def _asked(share: Share, cp: Group) -> np.ndarray:
     asked = np.concatenate([sample.asked + np.array([start, 0, 0]) for sample, start in each])
     asked = asked[(asked[:, 0] >= 0) & (asked[:, 0] < rows)]
     return np.concatenate([asked, np.tile([0, IGNORED, 0], (ROW_MULTIPLE - len(asked) % ROW_MULTIPLE, 1))])
-
-
-def in_images(share: Share) -> np.ndarray:
-    """Whether each row's token stands for a part of an image."""
-    inside, start = np.zeros(share.rows, bool), 0
-    for sample in share.samples:
-        for span in (span for image in sample.images for span in image.spans):
-            inside[start + span.start : start + span.stop] = True
-        start += len(sample.tokens)
-    return inside

@@ -4,7 +4,7 @@ import inspect
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,7 @@ LONGEST_COARSE_SUM = 16384  # keys; rounding each tile's part to bf16 then costs
 _GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 _SAME_SHAPES = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
 CHANGING_SHAPES = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]  # cuDNN plans for each
+_reach = lru_cache(1)(reach)  # whole sequences have the same lengths in every step
 
 
 class Context(ABC):
@@ -109,7 +110,7 @@ class PackedContext(Context):
 
     def reach(self, window: int | None, kv_heads: int) -> Reach:
         if (window, kv_heads) not in self._reaches:
-            fields = reach(self.lengths, window, kv_heads)
+            fields = _reach(tuple(self.lengths), window, kv_heads)
             self._reaches[window, kv_heads] = Reach(*(sent(field, self.tokens.device) for field in fields))
         return self._reaches[window, kv_heads]
 
