@@ -1,11 +1,6 @@
-"""lm-eval's own `mmlu` tasks on transformers, with the questions from the original CSVs.
+"""lm-eval's own `mmlu` tasks on transformers, with the questions from the original CSVs."""
 
-python benchmarks/eval_peer.py MODEL CSV_FOLDER [--every 10] [--batch-size auto]
-"""
-
-import argparse
 import csv
-import json
 import time
 from pathlib import Path
 from unittest.mock import patch
@@ -13,10 +8,8 @@ from unittest.mock import patch
 import datasets
 import lm_eval
 import pyarrow
-import torch
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
-from transformers import AutoConfig, AutoModelForCausalLM
 
 
 def lm_eval_scores(model, folder, subjects, chosen, **options):
@@ -38,20 +31,3 @@ def lm_eval_scores(model, folder, subjects, chosen, **options):
         result = lm_eval.simple_evaluate(loaded, tasks=names, num_fewshot=5, task_manager=tasks, bootstrap_iters=0)
     scores = [[own[0] for own in row["filtered_resps"]] for name in names for row in result["samples"][name]]
     return scores, time.perf_counter() - start
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model")
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--random", action="store_true", help="MODEL has only a config and a tokenizer")
-    parser.add_argument("--every", type=int, default=10)
-    parser.add_argument("--batch-size", default="auto")
-    given = parser.parse_args()
-    everything = sorted(path.name.removesuffix("_test.csv") for path in given.folder.glob("test/*.csv"))
-    model, options = given.model, {"tokenizer": given.model, "batch_size": given.batch_size}
-    if given.random:
-        with torch.device("cuda"):
-            model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model), dtype=torch.bfloat16).eval()
-    scores, seconds = lm_eval_scores(model, given.folder, everything, slice(None, None, given.every), **options)
-    print(json.dumps({"questions": len(scores), "seconds": seconds, "questions_per_s": len(scores) / seconds}))

@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 import archspan
 from archspan.parallel.buffer import Buffer
+from archspan.quant.formats import Scheme
 from tests.generating import opened, our_logits
 from tests.jobs.running import refusal
 from tests.pictures import save_halves, write_captions
@@ -124,7 +125,10 @@ def test_only_one_block_is_in_memory_at_a_time(models, documents, tmp_path, monk
 
 
 @pytest.mark.parametrize("flavor", ["compressed-tensors", "modelopt"])
-def test_fused_matrices_share_a_scale_and_experts_that_are_never_chosen_are_calibrated(flavor, documents, tmp_path):
+def test_fused_matrices_share_a_scale_and_experts_that_are_never_chosen_are_calibrated(
+    flavor, documents, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(Scheme, "smoothed", False)  # so that the weights can be compared with the original's
     model = save_reference(tmp_path / "model", CONFIGS["hybrid"])
     for name, bias in model.named_buffers():
         if name.endswith("correction_bias"):
@@ -160,7 +164,8 @@ def test_what_stays_unquantized_is_listed_and_unchanged(flavor, models, document
     }
     for name, tensor in original.items():
         module = name.removesuffix(".weight")
-        assert module in changed or same_bits(written[name], tensor)
+        smoothed = module in ("backbone.layers.0.norm", "backbone.layers.3.norm")  # all that read them are quantized
+        assert module in changed or same_bits(written[name], tensor) != smoothed
         if tensor.ndim > 1 and "embeddings" not in name:
             assert quantization.covers(module) == (module in changed), name
 

@@ -20,6 +20,7 @@ from archspan.engine.engine import load_weights
 from archspan.engine.loads import Loads
 from archspan.engine.observers import Observers
 from archspan.engine.runner import Runner
+from archspan.engine.smoothing import Smoothing
 from archspan.engine.stages import Stages, Storage
 from archspan.engine.tower import LanguageModel, Tower
 from archspan.engine.vision import VisionTower
@@ -63,7 +64,7 @@ class Calibration:
     def run(
         self, read: Callable[[int], Sample], samples: int, micro_batch: int, done: Callable[[int, int], object]
     ) -> Tensors:
-        """The packed tensors. `done` hears how many blocks are, out of how many."""
+        """The packed tensors, and the others that have changed. `done` hears how many blocks are, out of how many."""
         stages, world, loader = self._stages, self._world, Loader(self._towers, micro_batch, self._world)
         if samples:
             (batch,) = loader.batches(read, [range(samples)])
@@ -88,7 +89,8 @@ class Calibration:
             block, buffers = stage.blocks[action.block], stage.uses[action.block]
             if action.kind == "load":
                 load_weights(buffers, [self._weights, Random(block.weights(), 0)], self._world)
-                paired = self._gptq and isinstance(block, Layer) and isinstance(stage.tower, LanguageModel)
+                in_language = isinstance(stage.tower, LanguageModel)
+                paired = block if self._gptq and in_language and isinstance(block, Layer) else None
                 seen = Observers(block, originals if paired else None, self._world.device)
                 watching.enter_context(seen.watching())
             elif action.kind == "observe" and paired:
@@ -96,28 +98,34 @@ class Calibration:
             elif action.kind == "solve":
                 watching.close()
                 if seen.largest:
-                    self._solve(seen, buffers, action.block)
+                    self._solve(seen, paired, buffers, action.block)
             elif action.kind == "unload":
                 for buffer in buffers:
                     buffer.vacate()
                 del seen
                 done(count := count + 1, total)
 
-    def _solve(self, seen: Observers, buffers: list[Buffer], block: int) -> None:
+    def _solve(self, seen: Observers, layer: Layer | None, buffers: list[Buffer], block: int) -> None:
+        """`layer` is given if there are moments."""
         world, packing, tensors = self._world, self._packing, dict[str, Tensor]()
-        largest = {part: world.devices.gathered(own[None]).amax(0) for part, own in seen.largest.items()}
-        if not torch.cat([*largest.values()]).isfinite().all():
-            raise RunError(f"The inputs of layer {block - 1} are not finite. Check the model, or use an earlier one.")
         peers = {weight: buffer.holders.copies for buffer in buffers for weight in buffer.weights}
         for linear, moments in seen.moments.items():
             peers[linear.weight].sum(moments)
+        smoothing = Smoothing(layer if packing.scheme.smoothed else None, seen.moments, world.devices)
+        own = {linear: (seen.largest[linear] / smoothing.columns.get(linear, 1)).max()[None] for linear in seen.linears}
+        largest = {part: world.devices.gathered(x[None]).amax(0) for part, x in (seen.largest | own).items()}
+        if not torch.cat([*largest.values()]).isfinite().all():
+            raise RunError(f"The inputs of layer {block - 1} are not finite. Check the model, or use an earlier one.")
         for linear in seen.linears:
             inputs = packing.scheme.overall_scale(largest[linear])
-            for module, matrix in self._solved(linear, seen.moments.pop(linear, None), peers[linear.weight]):
+            for module, matrix in self._solved(linear, seen.moments.pop(linear, None), smoothing, peers[linear.weight]):
                 tensors |= {f"{module}.{last}": own for last, own in packing.packed(matrix, inputs).items()}
         for cache in seen.caches if world.rank == 0 else ():
             for kind, scale in zip("kv", scale_onto(largest[cache], FP8.high).cpu(), strict=True):
                 tensors[packing.cache_name(cache.name, kind)] = scale.to(packing.dtype, copy=True).view(packing.number)
+        for weight, factors in smoothing.others.items() if world.rank == 0 else ():
+            stored = self._weights.read(box := weight.boxes[0])
+            tensors[box.name] = (stored.view(box.whole) * factors.cpu()).to(stored.dtype)
 
         path = self._folder / f"block-{block}-rank-{world.rank}.safetensors"
         write_tensors(tensors, path)
@@ -126,7 +134,9 @@ class Calibration:
             written = Unpacked(Overlaid(whole_tensors(files), self._weights), self._decoder)
             load_weights(buffers, [written], world)
 
-    def _solved(self, linear: Linear, moments: Tensor | None, peers: Group) -> Iterator[tuple[str, Quantized]]:
+    def _solved(
+        self, linear: Linear, moments: Tensor | None, smoothing: Smoothing, peers: Group
+    ) -> Iterator[tuple[str, Quantized]]:
         """This rank's share of its matrices, which are read anew, in the precision that they are stored in."""
         scheme, device, boxes = self._packing.scheme, self._world.device, linear.weight.boxes
         each, width = len(boxes) // linear.count, linear.weight.local_shape[1]
@@ -142,8 +152,9 @@ class Calibration:
             if moments is None:
                 solved = nearest(weights, scheme, self._packing.dtype)
             else:
-                hessians, drifts = moments[:, chosen.start : chosen.stop : chosen.step]
-                solved = gptq(weights, hessians, drifts, scheme, self._packing.dtype)
+                some = slice(chosen.start, chosen.stop, chosen.step)
+                hessians, drifts = smoothing.moments(linear, some, moments[:, some])
+                solved = gptq(smoothing.weights(linear, some, weights), hessians, drifts, scheme, self._packing.dtype)
             for place, parts in enumerate(fused):
                 modules = {name: box for matrix in parts for name, box in self._decoder.served(matrix).items()}
                 pieces = (field[place].split([len(box.rows) for box in modules.values()]) for field in solved)

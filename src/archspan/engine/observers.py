@@ -28,10 +28,11 @@ class Observers:
         self.caches = [part for part in parts if isinstance(part, CacheRounding)]
         self._mixtures = [part for part in parts if isinstance(part, MoE) and part.experts.first in self.linears]
         self._first: dict[nn.Module, Any] = {}  # what a part had in the original's pass
-        # The largest input of each linear, over all its experts; and of each cache, its largest key and value.
-        self.largest = {
-            part: torch.zeros(1 + (part in self.caches), device=device) for part in self.linears + self.caches
+        # [matrices, K] The largest input in each column; and of each cache, its largest key and value.
+        self.largest: dict[nn.Module, Tensor] = {
+            part: torch.zeros(part.count, part.weight.local_shape[1], device=device) for part in self.linears
         }
+        self.largest |= {part: torch.zeros(2, device=device) for part in self.caches}
         # [2, matrices, K, K] The sums of x^T x, and of (original - x)^T x.
         self.moments = {
             part: torch.zeros(2, part.count, *[part.weight.local_shape[1]] * 2, device=device)
@@ -71,7 +72,7 @@ class Observers:
     def _see_inputs(self, linear: Linear, given: tuple[Any, ...]) -> None:
         segments = given[2] if linear.role == "expert" else None
         x = self._real(given[0]) if segments is None else given[0]
-        self.largest[linear].clamp_(min=torch.linalg.vector_norm(x, torch.inf).float())
+        _keep_largest(self.largest[linear], x, segments)
         if linear in self._first:
             for total, left in zip(self.moments[linear], (x, self._first.pop(linear) - x), strict=True):
                 _add_outer(total, left, x, segments)
@@ -88,6 +89,15 @@ class Observers:
         extra = (self._context.positions + self._context.tokens) % router.routing.experts
         self._first[router] = torch.cat([routed[0], extra[:, None]], 1), nn.functional.pad(routed[1], (0, 1))
         return self._first[router]
+
+
+def _keep_largest(largest: Tensor, x: Tensor, segments: Segments | None) -> None:
+    if segments is None:
+        largest.clamp_(min=torch.linalg.vector_norm(x, torch.inf, 0).float())
+    elif len(x):
+        tiles = torch.linalg.vector_norm(x.unflatten(0, (len(segments.owners), -1)), torch.inf, 1).float()
+        owners = segments.owners.clamp(max=len(largest) - 1).long()
+        largest.scatter_reduce_(0, owners[:, None].expand_as(tiles), tiles, "amax")
 
 
 def _add_outer(total: Tensor, a: Tensor, b: Tensor, segments: Segments | None) -> None:

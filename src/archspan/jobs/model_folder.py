@@ -63,7 +63,7 @@ def plan_of(model: StoredModel, weights: Tensors, packed: Tensors | None, settin
         dtypes |= {name: torch.float32 for name in names if name in model.random.in_fp32}
     if packed is not None:
         own = packed.dtypes if isinstance(packed, Packed) else {n: _stored_dtype(packed, n) for n in packed.shapes}
-        dtypes |= sorted(own.items())
+        dtypes |= sorted(item for item in own.items() if item[0] not in dtypes)
     if isinstance(model.decoder, Draft) and model.decoder.is_reduced:
         offsets = weights.read(Box.all_of("d2t", weights.shapes["d2t"]))[:, 0].long()
         mask = torch.zeros(model.decoder.sizes.vocabulary, dtype=torch.bool)

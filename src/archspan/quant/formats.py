@@ -29,6 +29,11 @@ class Scheme:
         return self.format == "nvfp4"
 
     @property
+    def smoothed(self) -> bool:
+        """Whether GPTQ first evens out the channels."""
+        return self.two_level and self.inputs is not None
+
+    @property
     def columns(self) -> int:
         """That a matrix's width, and a rank's part of it, must be a multiple of."""
         return self.group if isinstance(self.group, int) else 1
