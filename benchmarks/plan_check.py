@@ -21,20 +21,22 @@ COMMON = (
     "cluster.gpu=h200 ranks=1 layout.pp=1 layout.ep=1 train.recompute=none train.global_batch=4 train.micro_batch=2"
 )
 LAYERS, SMALL_STATE = "model.config.num_hidden_layers", "optimizer.state=bf16"
+MIDDLE = "qwen3-0.6b model.config.hidden_size=2048 model.config.intermediate_size=6144"  # Qwen3-1.7B
+LLAVA = f"model.init=random model.vision= {SMALL_STATE} model.config.text_config.num_hidden_layers"
 CASES = {
-    "bf16": f"llama3-8b {LAYERS}=8 train.precision=bf16 data.seq_len=2048 train.global_batch=16 train.micro_batch=8",
-    "dense-long": "qwen3-0.6b data.seq_len=16384 train.global_batch=2 train.micro_batch=1 train.recompute=full",
-    "lora": f"llama3-8b {LAYERS}=16 lora.rank=64 train.global_batch=2",
-    "tp": "qwen3-8b ranks=4 layout.tp=4 train.micro_batch=4",
-    "pp": "qwen3-8b ranks=4 layout.pp=4 train.global_batch=8 train.micro_batch=1",
-    "sharded": "qwen3-8b ranks=8 layout.shard=full train.global_batch=16",
-    "experts": f"qwen3-30b-a3b {LAYERS}=4 train.precision=bf16",
-    "ep": f"qwen3-30b-a3b {LAYERS}=12 ranks=8 layout.ep=8 train.global_batch=32 train.micro_batch=4",
-    "hybrid": f"nemotron-3-nano {LAYERS}=13 ranks=4 layout.ep=4 train.global_batch=16 train.micro_batch=4",
-    "vision": f"llava-7b-finetune model.init=random model.config.text_config.num_hidden_layers=8 {SMALL_STATE}",
-    "nearly-full": f"llama3-8b {SMALL_STATE} data.seq_len=13312 train.global_batch=1 train.micro_batch=1",
-    "nearly-full-experts": f"qwen3-30b-a3b {LAYERS}=19 {SMALL_STATE}",
-    "too-full": f"qwen3-8b {SMALL_STATE} train.micro_batch=4 train.fp8_copies=2",
+    "bf16": f"{MIDDLE} train.precision=bf16 data.seq_len=8192 train.recompute=selective",
+    "muon": f"{MIDDLE} optimizer.name=muon data.seq_len=1024 train.global_batch=48 train.micro_batch=24",
+    "lora": f"qwen3-8b {LAYERS}=20 lora.rank=32 train.global_batch=8 train.micro_batch=4",
+    "tp": "llama3-8b ranks=2 layout.tp=2 train.global_batch=2 train.micro_batch=1",
+    "pp": "llama3-8b ranks=8 layout.pp=8 train.global_batch=12 train.micro_batch=1",
+    "cp-sharded": "llama3-8b ranks=8 layout.cp=4 layout.shard=full data.seq_len=32768 train.micro_batch=1",
+    "experts": f"qwen3-30b-a3b {LAYERS}=6 train.global_batch=12 train.micro_batch=6",
+    "ep": f"qwen3-30b-a3b {LAYERS}=24 ranks=16 layout.ep=4 train.global_batch=64 train.micro_batch=4",
+    "hybrid": f"nemotron-3-nano {LAYERS}=20 ranks=8 layout.ep=8 train.global_batch=48 train.micro_batch=6",
+    "vision": f"llava-7b-finetune {LLAVA}=16 data.seq_len=3712 train.global_batch=5 train.micro_batch=5",
+    "nearly-full": f"qwen3-8b {LAYERS}=24 data.seq_len=2048 train.global_batch=4 train.micro_batch=4",
+    "nearly-full-hybrid": f"nemotron-3-nano {LAYERS}=18 {SMALL_STATE} train.global_batch=8 train.micro_batch=8",
+    "too-full": f"llama3-8b {SMALL_STATE} data.seq_len=6144 train.global_batch=3 train.micro_batch=3",
 }
 
 
@@ -53,7 +55,7 @@ def main():
     given, results = parser.parse_args(), {"environment": environment()}
     for name in given.cases:
         recipe, *own = CASES[name].split()
-        images = [f"model.path={given.captions / 'model'}", f"data.path={given.captions / 'conversations.json'}"]
+        images = [f"model.path={given.captions / 'model'}", f"data.path={given.captions / 'captions.json'}"]
         words = [recipe, *COMMON.split(), *own, *(images if name == "vision" else ())]
         estimate = planned(words, measure=False)["given"]
         measured = None if given.estimates else planned(words, measure=True).get("measured")

@@ -36,16 +36,15 @@ class _Imagined(Group):
             whole.imagined = True  # type: ignore[attr-defined]
 
     def sum_into(self, part: Tensor, whole: Tensor, wait: bool = True) -> None:
-        part.copy_(whole.view(self.size, *part.shape)[self.index])
+        # Another rank's word has a row of zeros here, whose gradient each norm would multiply by a thousand.
+        torch.add(whole.view(self.size, *part.shape)[self.index], 1e-3, out=part)
 
     def exchanged(self, parts: Tensor) -> Tensor:
-        return parts[self.index].expand_as(parts).contiguous()
+        return parts.contiguous()
 
     def dealt(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        own = rows.split(sent)[self.index]
-        if not len(own):
-            return rows.new_zeros(sum(received), *rows.shape[1:])
-        return own.index_select(0, torch.arange(sum(received), device=rows.device) % len(own))
+        """It gets what it gives, so its experts have an even share of the rows."""
+        return rows.detach()
 
     def post(self, sends: list[tuple[int, Tensor]], receives: list[tuple[int, Tensor]]) -> list[Any]:
         for _, tensor in receives:

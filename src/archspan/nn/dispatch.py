@@ -47,7 +47,7 @@ def through_experts(
 
     rows = send_rows(_Spread.apply(x, sorting, fp8), ep, sent, received)
     own_weights = mirrored(weights, lambda w: w[sorting.sources], lambda grad: picked(grad, sorting.places).sum(1))
-    own = ep.dealt(chosen[sorting.sources], sent, received) - count * ep.index
+    own = ep.dealt(chosen[sorting.sources] - count * ranks.flatten()[sorting.copies, None], sent, received)
     own = own.masked_fill_((own < 0) | (own >= count), count)
     own_weights = send_rows(own_weights, ep, sent, received)
     sums = _within_rank(rows, own, own_weights, sum(copies), experts, count, None, fp8, context)

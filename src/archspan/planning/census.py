@@ -76,7 +76,8 @@ class Census:
             sums = np.stack([own.sum(0) for own in lanes])
             sums[-1, len(Row._fields) :][: len(self.tied)] += self.tied * (pp > 1)
             largest = np.stack([own.max(0) for own in lanes])
-            self._lanes[pp, vp] = Lanes(_split(sums.T), _split(largest.T))
+            usual = np.stack([np.sort(own, 0)[(len(own) - 1) // 2] for own in lanes])
+            self._lanes[pp, vp] = Lanes(_split(sums.T), _split(largest.T), _split(usual.T))
         return self._lanes[pp, vp]
 
 
@@ -90,6 +91,7 @@ class Counts(NamedTuple):
 class Lanes(NamedTuple):
     sums: Counts
     largest: Counts  # of any one block
+    usual: Counts  # the median block's
 
 
 def _split(columns: np.ndarray) -> Counts:
@@ -138,6 +140,12 @@ def _held(weights: list[Weight], block: Block, settings: Settings) -> Held:
     return Held(count(learning), frozen_bytes, count(muons), muon_flops, in_fp8, stored, count([*rounded]))
 
 
+def _adapters_flops(linear: Linear) -> float:
+    """Which the trainer's own count leaves out."""
+    ranks = linear.adapter.down.local_shape[0] / linear.count if linear.adapter else 0
+    return 6 * ranks * (linear.weight.local_shape[1] + linear.width)
+
+
 def _row(block: Block, learns: bool, settings: Settings) -> Row:
     span, size, parts = settings.data.seq_len, value_bytes(settings), list(block.modules())
     linears, repeats = [part for part in parts if isinstance(part, Linear)], getattr(block, "unroll", 1)
@@ -155,7 +163,7 @@ def _row(block: Block, learns: bool, settings: Settings) -> Row:
     operand = 1 if fp8 else size
     saves_operands = any(weight.requires_grad for weight in block.weights())
     rounds = 1.5 if any(part.rounding and part.rounding.scheme.inputs for part in linears) else 1.0
-    adapts = 1.4 if any(part.adapter for part in linears) else 1.0  # an adapter reads inputs and gradients again
+    adapts = 1.3 if any(part.adapter for part in linears) else 1.0  # an adapter reads inputs and gradients again
     kept, with_two = (block.kept(size, operand * saves_operands, tp) for tp in (1, 2))
     needed, recomputable = (rounds * learns * own for own in (kept if block.recomputes else (sum(kept), 0)))
     entering = learns * (size * len(block.reads) * block.writes["hidden"] if block.recomputes else needed)
@@ -163,7 +171,7 @@ def _row(block: Block, learns: bool, settings: Settings) -> Row:
     across += sum(part.first.width for part in parts if isinstance(part, Mamba))
     return Row(
         fp8_flops=matmuls * dense * fp8,
-        plain_flops=matmuls * dense * (not fp8),
+        plain_flops=matmuls * dense * (not fp8) + sum(map(_adapters_flops, linears)),
         expert_flops=matmuls * experts,
         head_flops=matmuls * head,
         attention_flops=mixing * attention,

@@ -12,7 +12,7 @@ GIB = 2**30
 OWN = 1.2 * GIB  # CUDA's context and the loaded kernels
 COMMUNICATOR = 0.4 * GIB  # NCCL's buffers, estimated
 SLACK = 1.025  # for the allocator's fragments, and this estimate's error
-UNEVEN = 1.15  # what an expert-parallel rank's activations may come to, since its experts' load varies
+UNEVEN = 1.3  # what an expert-parallel rank's activations come to while untrained routers favour its experts
 
 
 class Memory(NamedTuple):
@@ -53,7 +53,8 @@ def _of_lanes(load: Load, work: Work) -> np.ndarray:
     optimizer = state * ((2 + (state != size)) * load.shard.learning - load.shard.without_square)
     passing = (choice.fp8_copies < 2) * load.block.in_fp8 / 2  # a matrix that is cast for one use
     if mesh.releases:  # a block's weights and gradients, and its neighbour's
-        passing = 2 * ((size + summed) * load.block.learning + load.block.frozen) + 2 * load.block.in_fp8
+        both = ((size + summed) * own.learning + own.frozen for own in (load.block, load.usual))
+        passing = sum(both) + 2 * load.block.in_fp8
     else:
         weights = weights + choice.fp8_copies * held.in_fp8 - min(1, choice.fp8_copies) * held.stored_in_fp8
 

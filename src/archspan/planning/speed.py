@@ -10,11 +10,13 @@ import numpy as np
 from archspan.config.cluster import Gpu
 from archspan.planning.work import Load, Work
 
-MATMUL, GROUPED, ATTENTION, SCAN, MUON = 0.685, 0.5, 0.44, 0.05, 0.42  # of the peak FLOP/s
+MATMUL, GROUPED, ATTENTION, SCAN, MUON = 0.69, 0.545, 0.5, 0.05, 0.53  # of the peak FLOP/s
+DIAGONAL = 230  # tokens that a document's attention costs beyond its length
 MEMORY = 0.9  # of the bandwidth
-TRIPS = 4.5  # that an activation's bytes make to and from memory, outside matmuls and attention
-LOGIT_BYTES = 6
-MIXER_SECONDS, ROUTER_SECONDS = 4e-4, 8e-4  # that the host takes to queue both passes
+TRIPS = 5  # that an activation's bytes make to and from memory, outside matmuls and attention
+LOGIT_BYTES, DISPATCH_BYTES = 6, 12  # the latter for each value that goes to another rank's experts and back
+STEP_SECONDS, KERNEL_SECONDS = 3e-3, 1.1e-4  # in which the GPU is not full: of a step, and of a mixer or a router
+MIXER_SECONDS, ROUTER_SECONDS = 1e-3, 2e-3  # that the host takes to queue both passes; a mixer in FP8 takes twice
 WIRE, LATENCY = 0.75, 2e-5  # the share of a link's bandwidth that a collective gets, and its seconds to start
 CONTENTION = 0.1  # of a hidden collective's time, since it takes cores and bandwidth from what hides it
 
@@ -69,18 +71,24 @@ def _pass(load: Load, work: Work, gpu: Gpu) -> np.ndarray:
     arithmetic = head + rows * (row.fp8_flops / fp8 + row.plain_flops / plain) / MATMUL
     arithmetic += rows * row.expert_flops / of_experts / GROUPED
     weights = 2 * (size * own.learning + own.frozen - (size - 1) * (own.in_fp8 - own.stored_in_fp8))
-    matmuls = np.hypot(arithmetic, (weights + 2 * summed * own.learning) / bandwidth)
+    matmuls = np.hypot(arithmetic, weights / bandwidth) + 2 * summed * own.learning / bandwidth
+    attended += DIAGONAL / work.settings.data.seq_len
     mixing = rows * (attended * row.attention_flops / ATTENTION + row.scan_flops / SCAN) / plain
     moved = TRIPS * (row.moved + (load.mesh.tp - 1) * row.gathered)
-    layers = matmuls + mixing + rows * moved / bandwidth
+    moved += DISPATCH_BYTES * row.routers * load.census.width * _destinations(load) * (load.mesh.ep > 1)
+    layers = matmuls + mixing + rows * moved / bandwidth + KERNEL_SECONDS * (row.mixers + row.routers)
 
     learns = row.backward > 0
     again = {"none": 0.0, "selective": 0.2 * rows * moved / bandwidth, "full": 0.0}[choice.recompute]
-    host = MIXER_SECONDS * row.mixers + ROUTER_SECONDS * row.routers
+    host = MIXER_SECONDS * (1 + own.in_fp8.any()) * row.mixers + ROUTER_SECONDS * row.routers
     if choice.recompute == "full":
         again, host = (layers - head) * np.where(own.learning > own.frozen, 0.32, 0.43), host * (1 + learns / 3)
+    host = host * (1 if load is work.loads[-1] else 0.5)  # another tower's kernels hide some of it
     uncopied = 2 if load.mesh.releases else 2 - choice.fp8_copies
-    casts = own.in_fp8 * (0, 2, 6)[uncopied] + own.rounded * 2 * size * load.mesh.releases
+    casts = (
+        own.in_fp8 * (0, 2, 6)[uncopied]
+        + (own.rounded * 2 * size + (2 * size + 3 * summed) * own.learning) * load.mesh.releases
+    )
     device = layers + learns * again + (rows * row.logits * shares.learned * LOGIT_BYTES + casts) / bandwidth
     return np.maximum(device + (load.mesh.ep > 1) * ROUTER_SECONDS / 2 * row.routers, host)
 
@@ -89,7 +97,11 @@ def _update(load: Load, work: Work, gpu: Gpu) -> np.ndarray:
     (size, summed, state), shard = work.sizes, load.shard
     moved = shard.learning * (6 * state + 2 * summed + size * (state != size))
     moved += (load.own.in_fp8 - load.own.stored_in_fp8) * (2 * size + work.choice.fp8_copies)
-    return moved / (MEMORY * gpu.memory_gb_s * 1e9) + shard.muon_flops / (MUON * gpu.bf16_tflops * 1e12)
+    return (
+        STEP_SECONDS * (load is work.loads[-1])
+        + moved / (MEMORY * gpu.memory_gb_s * 1e9)
+        + shard.muon_flops / (MUON * gpu.bf16_tflops * 1e12)
+    )
 
 
 def _within_a_pass(load: Load, work: Work, gpu: Gpu) -> np.ndarray:
@@ -102,10 +114,15 @@ def _within_a_pass(load: Load, work: Work, gpu: Gpu) -> np.ndarray:
         sent = rows * size * row.across_cp * (1 - 1 / mesh.cp)
         seconds += sent / _link(gpu, mesh.tp * mesh.cp) + 4 * row.mixers * LATENCY
     if mesh.ep > 1:
-        others = (mesh.ep - 1) * (1 - (1 - 1 / mesh.ep) ** load.census.chosen)  # the ranks that a row goes to
+        others = _destinations(load) * (1 - 1 / mesh.ep)
         sent = (3 if load.own.in_fp8.any() else 4) * others * hidden
         seconds += row.routers * (sent / _link(gpu, mesh.ep) + 8 * LATENCY)
     return seconds * {"none": 1.0, "selective": 1.1, "full": 1.5}[work.choice.recompute]
+
+
+def _destinations(load: Load) -> float:
+    """The ranks that a row goes to for its experts."""
+    return load.mesh.ep * (1 - (1 - 1 / load.mesh.ep) ** load.census.chosen)
 
 
 def _sharding(load: Load, work: Work, gpu: Gpu) -> np.ndarray:

@@ -39,6 +39,7 @@ class Load:
     own: Held  # a rank's weights
     shard: Held  # the part of them that it updates
     block: Held  # its largest block's
+    usual: Held  # its median block's
 
     @staticmethod
     def of(census: Census, tower: Tower) -> "Load":
@@ -49,8 +50,9 @@ class Load:
             return Held(*(dense / shards + np.array(counts.experts) / (mesh.ep * expert_shards)))
 
         lanes, shards = census.lanes(mesh.pp, mesh.vp), mesh.shards or mesh.dp * mesh.cp
-        parts = held(lanes.sums, 1, 1), held(lanes.sums, shards, mesh.expert_shards), held(lanes.largest, 1, 1)
-        return Load(census, mesh, lanes, float(tower.rows_per_token), isinstance(tower, VisionTower), *parts)
+        parts = held(lanes.sums, 1, 1), held(lanes.sums, shards, mesh.expert_shards)
+        blocks = held(lanes.largest, 1, 1), held(lanes.usual, 1, 1)
+        return Load(census, mesh, lanes, float(tower.rows_per_token), isinstance(tower, VisionTower), *parts, *blocks)
 
 
 @dataclass(frozen=True)
