@@ -9,7 +9,7 @@ from archspan.checkpoint.model import StoredModel, open_finished_model, origin_o
 from archspan.cluster.resources import Resources
 from archspan.config.load import updated
 from archspan.config.quantize import QuantizeSettings
-from archspan.config.schema import Settings
+from archspan.config.schema import ModelSettings, Settings
 from archspan.data.cache import cache_folder, fingerprint, hash_files
 from archspan.data.files import Corpus, Location
 from archspan.data.indexed import Indexed
@@ -163,7 +163,7 @@ def _checked(verb: str, settings: Settings, resources: Resources) -> StoredModel
     if verb == "generate":
         return open_draft(settings.generate.draft, require_no_draft(model)) if settings.generate.draft else model
     if verb == "eval" and settings.eval.reference:
-        other = open_teacher(settings.eval.reference, None, "eval.reference", model)
+        other = open_teacher(ModelSettings(path=settings.eval.reference), "eval.reference", model)
     here = settings.cluster.scheduler == "local" and resources.gpus == resources.tasks
     gpu = gpu_at_hand() if here else described_gpu(settings.cluster) if resources.gpus else None
     for ranks in reversed(resources.rank_counts):

@@ -12,7 +12,7 @@ from rich.console import Console
 from archspan.checkpoint.model import StoredModel, open_finished_model
 from archspan.config.load import as_table, updated
 from archspan.config.rules import Placement
-from archspan.config.schema import Settings
+from archspan.config.schema import ModelSettings, Settings
 from archspan.engine.batch import Batch, in_steps
 from archspan.engine.engine import Engine, towers_of
 from archspan.engine.memory import FORWARD_ROWS, MICROS_PER_STAGE
@@ -61,7 +61,7 @@ def _prepared(settings: Settings, ranks: int, per_node: int) -> Iterator[_Inputs
 def _open(settings: Settings, ranks: int, per_node: int) -> _Inputs:
     model, name = open_finished_model(settings.model, settings.seed), settings.eval.reference
     as_quantized(require_no_draft(model), settings)
-    reference = open_teacher(name, None, "eval.reference", model) if name else None
+    reference = open_teacher(ModelSettings(path=name), "eval.reference", model) if name else None
     placement = placed(model, reference, settings, ranks, per_node)
     return _Inputs(model, reference, placement, TASKS[settings.eval.task](model, settings))
 

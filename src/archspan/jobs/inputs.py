@@ -17,7 +17,7 @@ from archspan.config.generate import DraftSettings
 from archspan.config.load import updated
 from archspan.config.nearest import check_layout
 from archspan.config.rules import Placement
-from archspan.config.schema import LENGTH_KEYS, Precision, Settings
+from archspan.config.schema import LENGTH_KEYS, ModelSettings, Precision, Settings
 from archspan.data.images import Imaging
 from archspan.data.stream import Data, absolute_paths, open_data
 from archspan.data.tokenizer import load_tokenizer
@@ -119,9 +119,13 @@ def open_inputs(settings: Settings, ranks: int | None = None, per_node: int = 1)
     return Inputs(settings, model, data, tokenizer, resumed, forked, placement, teacher, unquantized)
 
 
-def open_models(settings: Settings, resumed: Checkpoint | None = None) -> Models:
-    """Reads their configs alone."""
+def open_models(settings: Settings, resumed: Checkpoint | None = None, weightless: bool = False) -> Models:
+    """Reads their configs alone. If they are to stay `weightless`, a folder needs no more than that."""
     forked = unquantized = None
+    settings = updated(settings, {"model.init": "random"}) if weightless else settings
+    named = ModelSettings(
+        **settings.teacher.model_dump(include={"path", "revision"}), init="random" if weightless else None
+    )
     _check_objective(settings)
     if resumed:
         model = continued_model(resumed, settings.model, {})
@@ -131,7 +135,7 @@ def open_models(settings: Settings, resumed: Checkpoint | None = None) -> Models
         model = continued_model(forked, settings.model, settings.model.config)
         check_fork(forked, settings, model)
     elif settings.train.objective == "eagle3" and settings.teacher.path and not settings.model.path:
-        model = new_draft(settings)
+        model = new_draft(settings, named)
     else:
         model = open_model(settings.model, settings.seed)
         if settings.quantize and model.decoder.quantization is None:
@@ -139,7 +143,7 @@ def open_models(settings: Settings, resumed: Checkpoint | None = None) -> Models
         elif as_quantized(model, settings) is not model:
             raise InputError("quantize.flavor is not the model's. Unset it, and give it to `archspan export` instead.")
 
-    teacher = _teacher_of(settings, model)
+    teacher = _teacher_of(settings, named, model)
     if settings.lora and model.decoder.quantization:
         raise InputError("[lora] cannot adapt a quantized model, since merging would round the adapter away. Unset it.")
     if unquantized and "language" in settings.frozen:
@@ -294,12 +298,12 @@ def _check_objective(settings: Settings) -> None:
         raise InputError("layout.teacher.ranks would idle once teacher.states is written. Unset one of them.")
 
 
-def _teacher_of(settings: Settings, model: StoredModel) -> StoredModel | None:
+def _teacher_of(settings: Settings, named: ModelSettings, model: StoredModel) -> StoredModel | None:
     if not (drafts := settings.train.objective == "eagle3"):
         require_no_draft(model)
     if settings.teacher.path is None:
         return None
-    teacher = open_teacher(settings.teacher.path, settings.teacher.revision, "teacher.path", model)
+    teacher = open_teacher(named, "teacher.path", model)
     if drafts:
         check_draft(model, teacher, "model.path")
     return teacher

@@ -37,7 +37,7 @@ Row = dict[str, Any]
 
 def plan(settings: Settings, measure: bool = False, as_json: bool = False) -> dict[str, Any]:
     gpu, ranks, per_node = _cluster(settings)
-    model, teacher, *_ = open_models(updated(settings, {"model.init": "random"}))
+    model, teacher, *_ = open_models(settings, weightless=True)
     planner = planner_of(model, teacher, settings, placed(model, teacher, settings, ranks, per_node, False), gpu)
     planner.shares = _shares(model, settings)
     stated = settings.layout != LayoutSettings() or settings.train.micro_batch or settings.train.recompute != "none"

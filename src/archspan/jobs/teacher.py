@@ -14,10 +14,10 @@ from archspan.models.eagle3 import Draft, draft_fields
 from archspan.parallel.group import Group
 
 
-def open_teacher(path: str, revision: str | None, key: str, student: StoredModel) -> StoredModel:
+def open_teacher(named: ModelSettings, key: str, student: StoredModel) -> StoredModel:
     """`key` is the setting that names it."""
     with _speaking_of(key):
-        teacher = require_no_draft(open_finished_model(ModelSettings(path=path, revision=revision), 0))
+        teacher = require_no_draft(open_finished_model(named, 0))
         theirs, ours = teacher.decoder, student.decoder
     if theirs.sizes.vocabulary < ours.sizes.vocabulary:
         sizes = f"{theirs.sizes.vocabulary:,} tokens, and the model has {ours.sizes.vocabulary:,}"
@@ -37,10 +37,10 @@ def open_teacher(path: str, revision: str | None, key: str, student: StoredModel
     return teacher
 
 
-def new_draft(settings: Settings) -> StoredModel:
+def new_draft(settings: Settings, target_named: ModelSettings) -> StoredModel:
     """With random weights, for the target in `[teacher]`."""
     with _speaking_of("teacher.path"):
-        target = open_finished_model(ModelSettings(path=settings.teacher.path, revision=settings.teacher.revision), 0)
+        target = open_finished_model(target_named, 0)
     if target.decoder.vision:
         raise InputError("teacher.path is a vision-language model, and drafts are trained for language models only.")
     fields = overridden(draft_fields(target.decoder, settings.draft), settings.model.config)

@@ -1,5 +1,6 @@
 """The bytes that PyTorch has allocated on the fullest rank, at the peak of a step."""
 
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +24,7 @@ class Memory(NamedTuple):
     working: float  # logits, and what lasts for one block's pass
 
 
+@lru_cache(16)
 def memory_of(work: Work) -> tuple[Memory, int]:
     """Also the first rank that holds so much."""
     found = []
@@ -70,14 +72,19 @@ def _of_lanes(load: Load, work: Work) -> np.ndarray:
     chunk = logits / np.maximum(1, np.ceil(logits / CHUNK_LOGITS["cuda"]))
     per_logit = size + work.fp8_head
     head = chunk * per_logit + (logits > 0) * rows * mesh.tp * 3 * size * load.census.width
-    return np.stack([weights, gradients, optimizer, activations, np.maximum(layer, head) + passing])
+    return np.array([weights, gradients, optimizer, activations, np.maximum(layer, head) + passing])
 
 
 def _in_flight(load: Load, work: Work) -> np.ndarray:
     """The micro-batches between their forward and backward passes, each through all of a rank's layers."""
     mesh, main = load.mesh, work.loads[-1].mesh
-    passes = np.array([1 + warm_up(mesh.vp, work.micros, mesh.pp, after) for after in reversed(range(mesh.pp))])
+    passes = _started(mesh.pp, mesh.vp, work.micros)
     if mesh is not main:
         beside_a_pipeline = mesh.first == main.first and mesh.pp * main.pp > 1
-        passes += work.micros if beside_a_pipeline else main.pp * (mesh.first != main.first)
+        passes = passes + (work.micros if beside_a_pipeline else main.pp * (mesh.first != main.first))
     return np.minimum(work.micros, passes / mesh.vp)
+
+
+@cache
+def _started(pp: int, vp: int, micros: int) -> np.ndarray:
+    return np.array([1 + warm_up(vp, micros, pp, after) for after in reversed(range(pp))])

@@ -1,8 +1,9 @@
 """Estimates a job on its layout, fills in the defaults that follow from memory, and ranks all layouts."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from archspan.engine.engine import towers_of
 from archspan.engine.memory import MICROS_PER_STAGE
 from archspan.engine.tower import Tower
 from archspan.models import Decoder
+from archspan.parallel.mesh import Mesh
 from archspan.planning.census import census_of
 from archspan.planning.memory import GIB, Memory, memory_of, room_needed
 from archspan.planning.speed import Seconds, seconds_of
@@ -24,6 +26,7 @@ from archspan.planning.work import Choice, Load, Shares, Work
 ENOUGH_ROWS = {"cuda": 32768, "cpu": 4096}  # more in one pass gain nothing
 SPARE = 0.1  # of the activations: a default micro-batch leaves this much room beyond what fits
 RECOMPUTE = ("none", "selective", "full")
+Works = Callable[[Choice], Work]  # of one layout
 
 
 class Estimate(NamedTuple):
@@ -61,11 +64,12 @@ class Planner:
         self._models, self.settings, self.placement, self.gpu = (decoder, teacher), settings, placement, gpu
         towers = self._towers(replace(placement, layout=LayoutSettings()))
         self._census = census_of(towers, settings)
+        self._known: dict[tuple[int, Mesh], Load] = {}  # by tower
         self.flops_per_token = sum(c.model_flops * t.rows_per_token for c, t in zip(self._census, towers, strict=True))
 
     def as_given(self, device: str = "cuda") -> Estimate:
         """Of the settings' own layout, which must meet the rules."""
-        return self._estimate(self.placement, self._loads(self.placement), self.settings.train.recompute, device)
+        return self._estimate(self.placement, self._works(self.placement), self.settings.train.recompute, device)
 
     def within(self, memory_gib: float) -> "Planner":
         """For so much memory, and free to choose the micro-batch."""
@@ -86,37 +90,41 @@ class Planner:
         """Sharding and recomputation both cost time, so no more of either is tried than it takes to fit."""
         found, train = [], self.settings.train
         for placement in shardings:
-            loads = self._loads(placement)
+            works = self._works(placement)
             smallest = (Choice(train.micro_batch or 1, own, train.fp8_copies or 0) for own in recomputes)
-            if choice := next((own for own in smallest if self._fits(Work(loads, self.settings, own), 0)), None):
-                found.append(self._estimate(placement, loads, choice.recompute, "cuda"))
-                cramped = found[-1].choice.micro_batch == 1 and not self._fits(Work(loads, self.settings, choice), 1)
+            if choice := next((own for own in smallest if self._fits(works(own), 0)), None):
+                found.append(self._estimate(placement, works, choice.recompute, "cuda"))
+                cramped = found[-1].choice.micro_batch == 1 and not self._fits(works(choice), 1)
                 if cramped and choice.recompute == "none" and "selective" in recomputes:  # for a larger micro-batch
-                    found.append(self._estimate(placement, loads, "selective", "cuda"))
+                    found.append(self._estimate(placement, works, "selective", "cuda"))
                 if choice.recompute == recomputes[0]:
                     break
-        return min(found or [self._estimate(placement, loads, recomputes[-1], "cuda")], key=_order)
+        return min(found or [self._estimate(placement, works, recomputes[-1], "cuda")], key=_order)
 
     def _towers(self, placement: Placement) -> list[Tower]:
         settings = self.settings.model_copy(update={"layout": placement.layout})
         return towers_of(self._models[0], settings, placement, torch.device("cpu"), self._models[1])
 
-    def _loads(self, placement: Placement) -> list[Load]:
-        pairs = zip(self._census, self._towers(placement), strict=True)
-        return [Load.of(census, tower) for census, tower in pairs]
+    def _works(self, placement: Placement) -> Works:
+        towers = list(enumerate(self._towers(placement)))
+        for index, tower in towers:
+            if (index, tower.mesh) not in self._known:
+                self._known[index, tower.mesh] = Load.of(self._census[index], tower)
+        loads = [self._known[index, tower.mesh] for index, tower in towers]
+        return cache(lambda choice: Work(loads, self.settings, choice, self.shares))
 
-    def _estimate(self, placement: Placement, loads: list[Load], recompute: str, device: str) -> Estimate:
-        for choice, spare in self._choices(loads, recompute, device):
-            if self._fits(work := Work(loads, self.settings, choice, self.shares), spare):
+    def _estimate(self, placement: Placement, works: Works, recompute: str, device: str) -> Estimate:
+        for choice, spare in self._choices(works, recompute, device):
+            if self._fits(work := works(choice), spare):
                 break
         (memory, fullest), (seconds, busiest) = memory_of(work), seconds_of(work, self.gpu)
         needed = room_needed(memory, work)
         fits = needed <= self.gpu.memory_gib * GIB
         return Estimate(placement, choice, memory, needed, fits, seconds, fullest, busiest)
 
-    def _choices(self, loads: list[Load], recompute: str, device: str) -> Iterator[tuple[Choice, float]]:
+    def _choices(self, works: Works, recompute: str, device: str) -> Iterator[tuple[Choice, float]]:
         """In the order of preference: the fewest passes that are of use, and then fewer FP8 copies."""
-        train, mesh = self.settings.train, loads[-1].mesh
+        train, mesh = self.settings.train, works(Choice(1, recompute, 0)).loads[-1].mesh
         copies = [train.fp8_copies or 0] if train.fp8_copies is not None or train.precision != "fp8" else [2, 1, 0]
         share = -(-train.global_batch // mesh.dp)
         useful = min(
@@ -124,7 +132,7 @@ class Planner:
             ENOUGH_ROWS[device] * mesh.tp * mesh.cp // self.settings.data.seq_len,
         )
         if train.micro_batch is None and useful > 1:
-            one = Work(loads, self.settings, Choice(1, recompute, copies[0]))
+            one = works(Choice(1, recompute, copies[0]))
             memory = memory_of(one)[0]
             room = self.gpu.memory_gib * GIB - room_needed(memory, one)
             most = int(min(useful, 1 + max(0, room) / max(1, memory.activations)))

@@ -54,7 +54,7 @@ def _of_lanes(load: Load, work: Work, gpu: Gpu) -> np.ndarray:
     bubble = idle * (one_pass + talking).mean() + (mesh.pp - 1) * 2 * crossing
     exposed = exposed + CONTENTION * 2 * crossing * work.micros * mesh.vp * (mesh.pp > 1)
     compute = filled * one_pass + _update(load, work, gpu)
-    return np.stack([compute, filled * talking + exposed, np.full(mesh.pp, bubble)])
+    return np.array([compute, filled * talking + exposed, np.full(mesh.pp, bubble)])
 
 
 def _pass(load: Load, work: Work, gpu: Gpu) -> np.ndarray:

@@ -1,6 +1,7 @@
 """A job under one choice of layout, micro-batch and recomputation: what the estimates of memory and time both take."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -55,19 +56,19 @@ class Load:
         return Load(census, mesh, lanes, float(tower.rows_per_token), isinstance(tower, VisionTower), *parts, *blocks)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Work:
     loads: list[Load]  # the last has the loss
     settings: Settings
     choice: Choice
     shares: Shares = Shares()  # noqa: RUF009, it is immutable
 
-    @property
+    @cached_property
     def share(self) -> int:
         """The samples of a step in the fullest replica."""
         return -(-self.settings.train.global_batch // self.loads[-1].mesh.dp)
 
-    @property
+    @cached_property
     def micros(self) -> int:
         return -(-self.share // self.choice.micro_batch)
 
@@ -77,7 +78,7 @@ class Work:
         samples = -(-min(samples, self.settings.train.global_batch) // mesh.dp)
         return samples * self.settings.data.seq_len * load.rows_per_token / (mesh.tp * mesh.cp)
 
-    @property
+    @cached_property
     def sizes(self) -> tuple[int, int, int]:
         """The bytes of a value, of a gradient, and of a master weight or a moment."""
         summed = gradient_dtype(self.settings.optimizer, self.micros).itemsize
