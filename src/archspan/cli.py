@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Callable
 from functools import partial
+from importlib.metadata import version
 from typing import Annotated
 
 import typer
@@ -12,7 +13,7 @@ import typer
 import archspan
 from archspan.config.launcher import launched_rank
 from archspan.config.load import Config, Overrides, find_config, parse_overrides
-from archspan.errors import ArchspanError, GateMissed, SharedInputError
+from archspan.errors import ArchspanError, GateMissed, InputError, SharedInputError
 from archspan.recipes import recipe_files
 
 app = typer.Typer(
@@ -21,6 +22,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 
 Words = Annotated[
@@ -30,7 +32,26 @@ Words = Annotated[
 Submitted = Annotated[str, typer.Argument(metavar="DIR", help="The `out` that `submit` was given.")]
 
 
-@app.command()
+def _with_settings(example: str, name: str | None = None) -> Callable[[Callable[..., None]], object]:
+    """A verb that takes `Words`. Unknown options become words, so that `_call` can say how settings are written."""
+    epilog = f"\b\nFor example: archspan {example}\ndocs/settings.md has every key."
+    return app.command(name, epilog=epilog, context_settings={"ignore_unknown_options": True})
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"archspan {version('archspan')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")] = False,
+) -> None:
+    pass
+
+
+@_with_settings("train sft data.path=chats.jsonl")
 def train(
     words: Words = None,
     preview: Annotated[bool, typer.Option("--preview", help="Only show samples, with learned tokens marked.")] = False,
@@ -39,47 +60,47 @@ def train(
     _call(archspan.preview if preview else archspan.train, words)
 
 
-@app.command("eval")
+@_with_settings("eval model.path=runs/sft eval.task=perplexity data.path=held_out.jsonl", name="eval")
 def evaluate(words: Words = None) -> None:
     """Measure MMLU or perplexity, with an optional gate."""
     _call(archspan.eval, words)
 
 
-@app.command()
+@_with_settings("quantize model.path=runs/sft data.path=chats.jsonl out=models/nvfp4")
 def quantize(words: Words = None) -> None:
     """Write a model in NVFP4, FP8 or INT4."""
     _call(archspan.quantize, words)
 
 
-@app.command()
+@_with_settings("export model.path=runs/sft out=models/sft")
 def export(words: Words = None) -> None:
     """Write any model or run as a Hugging Face folder, and verify it."""
     _call(archspan.export, words)
 
 
-@app.command()
+@_with_settings("generate model.path=runs/sft generate.chat=true generate.prompt=Hello")
 def generate(words: Words = None) -> None:
     """Complete prompts."""
     _call(archspan.generate, words)
 
 
-@app.command()
+@_with_settings("tokenize data.path=corpus model.tokenizer=Qwen/Qwen3-8B out=data/corpus")
 def tokenize(words: Words = None) -> None:
     """Write text as Megatron's .bin and .idx files."""
     _call(archspan.tokenize, words)
 
 
-@app.command()
+@_with_settings("plan qwen3-8b cluster.gpu=h100 cluster.nodes=2")
 def plan(
     words: Words = None,
     measure: Annotated[bool, typer.Option("--measure", help="Run one rank's share on the GPU at hand.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print every layout, as JSON.")] = False,
 ) -> None:
-    """Rank a run's layouts by speed, with their memory, and check its own."""
+    """Rank a run's layouts by speed and memory, and check its own."""
     _call(partial(archspan.plan, measure=measure, as_json=as_json), words)
 
 
-@app.command()
+@_with_settings("submit qwen3-8b cluster=site.toml --dry-run")
 def submit(
     words: Words = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only check the jobs and write their scripts.")] = False,
@@ -112,7 +133,7 @@ def report(
     archspan.report(*paths, last=last)
 
 
-@app.command()
+@_with_settings("doctor ranks=2")
 def doctor(words: Words = None) -> None:
     """Check versions, GPUs, and an all-reduce over the launched ranks."""
     _call(archspan.doctor, words)
@@ -130,10 +151,21 @@ def recipes(name: Annotated[str | None, typer.Argument(help="The recipe to print
 
 def _call(verb: Callable[[Config, Overrides], object], words: list[str] | None) -> None:
     words = words or []
-    if words and ("=" not in words[0] or os.path.isfile(words[0])):  # noqa: PTH113, Path raises on a long name
-        verb(words[0], parse_overrides(words[1:]))
-    else:
-        verb(None, parse_overrides(words))
+    for option in (word.partition("=")[0] for word in words if word.startswith("-")):
+        raise InputError(f"{option} is not an option; --help lists those. A setting is key=value, without dashes.")
+    has_config = words and ("=" not in words[0] or os.path.isfile(words[0]))  # noqa: PTH113, Path raises on a long name
+    config = words.pop(0) if has_config else None
+    if config and _names_a_model(config):
+        raise InputError(f"{config!r} is neither a file nor a recipe. For a model or a run, write model.path={config}.")
+    verb(config, parse_overrides(words))
+
+
+def _names_a_model(word: str) -> bool:
+    """As a folder or a hub id would."""
+    path = os.path.expanduser(word)  # noqa: PTH111
+    if word in recipe_files() or word.endswith(".toml") or os.path.isfile(path):  # noqa: PTH113
+        return False
+    return "/" in word or os.path.isdir(path)  # noqa: PTH112
 
 
 def main() -> None:
