@@ -22,6 +22,7 @@ from archspan.data.documents import Columns, Conversation, read_documents
 from archspan.data.image_files import BadImage, read_header, stamp
 from archspan.data.images import Imaging
 from archspan.data.indexed import Indexed
+from archspan.data.progress import progress
 from archspan.data.sample import Image
 from archspan.errors import InputError
 
@@ -104,11 +105,16 @@ class Album:
                     raise BadImage(number, str(error)) from None
             return np.array(found, "<i8").tobytes()
 
+        parts, total = [], len(self.paths)
         try:
-            with ThreadPoolExecutor(THREADS) as pool:
-                return b"".join(pool.map(task, range(0, len(self.paths), FILES_PER_TASK)))
+            with ThreadPoolExecutor(THREADS) as pool, progress("Checking images", "files") as report:
+                for part in pool.map(task, range(0, total, FILES_PER_TASK)):
+                    parts.append(part)
+                    done = min(len(parts) * FILES_PER_TASK, total)
+                    report(done / total, done)
         except BadImage as error:  # named here, since finding a row reads its file again
             raise self._bad(*error.args) from None
+        return b"".join(parts)
 
     def _bad(self, image: int, problem: str) -> InputError:
         return InputError(f"{self._where(int(self._owners[image]))}: {problem}")

@@ -22,7 +22,7 @@ from archspan.data.documents import Columns, Conversation, Text, read_documents
 from archspan.data.encoders import PIECE, ChatEncoder, Piece, TextEncoder
 from archspan.data.files import Corpus, Location
 from archspan.data.indexed import IndexedWriter
-from archspan.data.progress import progress_bar
+from archspan.data.progress import progress
 from archspan.errors import InputError
 
 VERSION = 3
@@ -73,8 +73,10 @@ class Conversion:
             nonlocal done
             done = sizes[file] + count
 
-        with IndexedWriter(prefix, self.encoder.dtype, self.key) as writer, progress_bar() as bar:
-            task = bar.add_task(f"Tokenizing {Path(self.location.path).name}", total=1, tokens=writer.tokens)
+        with (
+            IndexedWriter(prefix, self.encoder.dtype, self.key) as writer,
+            progress(f"Tokenizing {Path(self.location.path).name}") as report,
+        ):
             batches = _batches(self._pieces(Place(*writer.progress or ()), on_read))
             with closing(self._encoded(batches)) as encoded:
                 for pieces, encodings, place in encoded:
@@ -84,7 +86,7 @@ class Conversion:
                         writer.save(place)
                         saved = time.monotonic()
                     share = max(done / max(sizes[-1], 1), writer.tokens / cap if cap else 0)
-                    bar.update(task, completed=share, tokens=writer.tokens)
+                    report(share, writer.tokens)
             if not writer.documents:
                 raise _empty(self.location)
             writer.finish()

@@ -22,7 +22,7 @@ import numpy as np
 from archspan.data.cache import build_once, fingerprint, identity, write_atomically
 from archspan.data.combine import require_in_vocabulary
 from archspan.data.indexed import Indexed
-from archspan.data.progress import progress_bar
+from archspan.data.progress import progress
 from archspan.errors import InputError
 
 PART = 1 << 31
@@ -53,8 +53,8 @@ def check_ids(stretches: Iterable[Stretch], vocab_size: int, cache: Path) -> Non
     elif unread > PART:
         log.info("Checking the ids of %s tokens. Later starts find the result in %s.", f"{unread:,}", cache)
 
-    with ThreadPoolExecutor(THREADS) as pool, progress_bar() as bar:
-        task, done = bar.add_task("Checking ids", total=sum(len(part.places) for part in parts), tokens=0), 0
+    with ThreadPoolExecutor(THREADS) as pool, progress("Checking ids") as report:
+        done, total = 0, sum(len(part.places) for part in parts)
         while waiting:
             part, record, wait = waiting.popleft()
             if record and not build_once(record, partial(_remember, part, pool, record), wait=wait):
@@ -65,7 +65,7 @@ def check_ids(stretches: Iterable[Stretch], vocab_size: int, cache: Path) -> Non
                 lowest, highest = 0, max(~lowest, highest)
             require_in_vocabulary(lowest, highest, vocab_size, part.name)
             done += len(part.places)
-            bar.update(task, completed=done, tokens=done)
+            report(done / total, done)
 
 
 def _could_exceed(stretch: Stretch, vocab_size: int) -> bool:

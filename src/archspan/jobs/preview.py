@@ -12,12 +12,14 @@ from archspan.config.schema import Settings
 from archspan.data.sample import IGNORED, Sample
 from archspan.errors import InputError
 from archspan.jobs.inputs import Inputs, open_inputs
+from archspan.jobs.progress import messages
 
 SAMPLES, SPANS = 3, 3
 OPEN, CLOSE = "⟦", "⟧"
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
+@messages(shown=True)
 def preview(settings: Settings) -> None:
     inputs = open_inputs(settings)
     state, decode = inputs.data_state, _decoder(inputs)

@@ -16,12 +16,15 @@ from rich.text import Text
 
 from archspan.config.load import as_table
 from archspan.config.schema import LogSettings, Settings
+from archspan.data.progress import QUIET_SECONDS
 from archspan.errors import InputError
 from archspan.jobs.run_folder import Line
 
+log = logging.getLogger(__name__)
+
 LIVE_SECONDS = 0.5  # between redrawings on a terminal
-QUIET_SECONDS = 30  # where the output is a file: the longest gap between two lines, steps permitting
 COUNTING_SECONDS = 15
+FEW_STEPS = 10
 
 
 class _ToConsole(logging.Handler):
@@ -57,7 +60,7 @@ def counting(what: str) -> Callable[[int, int], None]:
         nonlocal shown
         if (now := time.monotonic()) > shown + COUNTING_SECONDS and done < total:
             left, shown = timedelta(seconds=round((now - start) * (total - done) / done)), now
-            logging.getLogger(__name__).info("%s of %s %s, %s left", f"{done:,}", f"{total:,}", what, left)
+            log.info("%s of %s %s, %s left", f"{done:,}", f"{total:,}", what, left)
 
     return report
 
@@ -71,11 +74,13 @@ def check_trackers(settings: LogSettings) -> None:
 @contextmanager
 def reporting(settings: Settings, console: Console, steps: range) -> Iterator[Callable[[Line], None]]:
     """A function that takes the metrics of each of the `steps`."""
+    _announce(settings, steps)
     with ExitStack() as stack:
         trackers = list(_trackers(settings, steps.start, stack))
         live = stack.enter_context(Live(console=console, auto_refresh=False)) if console.is_terminal else None
         times: deque[float] = deque(maxlen=20)
         last, shown, validation = steps.stop - 1, 0.0, ""
+        end = min(last, settings.train.stop_at or last)
 
         def report(line: Line) -> None:
             nonlocal shown, validation
@@ -83,9 +88,10 @@ def reporting(settings: Settings, console: Console, steps: range) -> Iterator[Ca
             times.append(line["step_time"])
             if line.get("val_loss") is not None:
                 validation = f"  val {line['val_loss']:.4f}"
-            milestone = step in (steps.start, last) or "val_loss" in line or step % max(1, last // 10) == 0
+            milestone = step in (steps.start, end) or "val_loss" in line or step % max(1, last // 10) == 0
             if milestone or now > shown + (LIVE_SECONDS if live else QUIET_SECONDS):
-                text, shown = _progress_line(line, last, validation, median(times)), now
+                left = (end - step) * median(times)
+                text, shown = _progress_line(line, last, validation, left), now
                 if live:
                     live.update(text, refresh=True)
                 else:
@@ -96,10 +102,28 @@ def reporting(settings: Settings, console: Console, steps: range) -> Iterator[Ca
         yield report
 
 
-def _progress_line(line: Line, last: int, validation: str, step_time: float) -> Text:
+def _announce(settings: Settings, steps: range) -> None:
+    """Loading and the first step can take minutes. And packing makes fewer steps of a small file than one expects."""
+    train, last, length = settings.train, steps.stop - 1, settings.data.seq_len
+    if not steps:
+        log.info("The run has taken all of its %d step(s).", last)
+        return
+    resumes = f" It carries on after step {steps.start - 1:,}." if steps.start > 1 else ""
+    log.info(
+        "The run has %s step(s) of %d sample(s), with up to %s tokens each.%s",
+        f"{last:,}", train.global_batch, f"{length:,}", resumes,
+    )  # fmt: skip
+    if train.epochs and last < FEW_STEPS and steps.start == 1:
+        log.warning(
+            "So few steps teach little. Rows are packed into samples; for more steps, lower train.global_batch or "
+            "data.seq_len, or raise train.epochs."
+        )
+
+
+def _progress_line(line: Line, last: int, validation: str, seconds_left: float) -> Text:
     loss = "skipped" if line.get("skipped") else f"{line['loss']:.4f}"
     speed = f"{line['tokens_per_s']:,.0f} tokens/s  {line['tflops_per_gpu']:.3g} TFLOP/s"
-    left = timedelta(seconds=round((last - line["step"]) * step_time))
+    left = timedelta(seconds=round(seconds_left))
     return Text(f"step {line['step']}/{last}  loss {loss}{validation}  {speed}  {left} left")
 
 

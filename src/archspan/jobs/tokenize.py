@@ -19,8 +19,10 @@ from archspan.data.sources import Opener
 from archspan.data.tokenizer import load_tokenizer
 from archspan.errors import InputError
 from archspan.jobs.inputs import tokenizer_of
+from archspan.jobs.progress import messages
 
 
+@messages(shown=True)
 def tokenize(settings: Settings) -> Path:
     """Returns the prefix of the pair."""
     if not settings.out or settings.out.rpartition("/")[2] in ("", ".", ".."):
