@@ -9,6 +9,7 @@ import pytest
 import archspan
 from archspan.cli import main
 from archspan.data.indexed import Indexed
+from archspan.jobs.scoreboard import missed
 from tests.jobs.running import ROOT, train
 from tests.pictures import save_halves, write_captions
 from tests.small import QWEN3, column, run_settings
@@ -39,9 +40,8 @@ def test_another_tools_habit_gets_our_way_of_writing_it(words, cure, tmp_path, m
 
 def test_the_version_is_the_projects():
     version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
-    assert (
-        subprocess.check_output([sys.executable, "-m", "archspan", "--version"], text=True) == f"archspan {version}\n"
-    )
+    shown = subprocess.check_output([sys.executable, "-m", "archspan", "--version"], text=True)
+    assert shown == f"archspan {version}\n"
 
 
 def test_a_run_says_its_length_first_and_where_it_carries_on(documents, tmp_path, capsys):
@@ -79,3 +79,10 @@ def test_slow_work_on_data_shows_in_a_log(documents, tmp_path, capsys, monkeypat
     halves = save_halves(tmp_path, QWEN3) | {"data__seq_len": 96}
     archspan.preview(None, run_settings(tmp_path / "run", write_captions(tmp_path), {}, **halves))
     assert "Checking images: 100%" in capsys.readouterr().out
+
+
+def test_a_recovery_that_is_unknown_is_not_blamed_on_quantization():
+    gate = {"limit": 0.98, "value": None, "stderr": None, "passed": False}
+    message = missed({"quantized": True, "gates": {"min_recovery": gate}})
+    assert "ask more questions" in message
+    assert "Distillation" not in message

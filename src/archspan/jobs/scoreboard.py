@@ -29,6 +29,8 @@ def missed(result: Result) -> str | None:
         for key, gate in result["gates"].items()
         if not gate["passed"]
     ]
+    if any(gate["value"] is None for gate in result["gates"].values()):
+        return " ".join([*reasons, "The reference has no right answer to compare with, so ask more questions."])
     cure = 'Distillation (train.objective = "distill"), or more layers in quantize.skip, can win accuracy back.'
     return " ".join([*reasons, cure] if result["quantized"] else reasons) if reasons else None
 
