@@ -86,3 +86,10 @@ def test_a_recovery_that_is_unknown_is_not_blamed_on_quantization():
     message = missed({"quantized": True, "gates": {"min_recovery": gate}})
     assert "ask more questions" in message
     assert "Distillation" not in message
+
+
+@pytest.mark.parametrize(("file", "what"), [("adapter_config.json", "PEFT adapter"), ("run_config.yaml", "Megatron")])
+def test_a_folder_that_is_no_model_is_called_what_it_is(file, what, tmp_path):
+    (tmp_path / file).touch()
+    with pytest.raises(archspan.InputError, match=what):
+        archspan.generate(None, {"model.path": tmp_path, "generate.prompt": "a"})

@@ -76,7 +76,8 @@ def show(folder: Path, found: list[Standing] | None = None) -> dict[str, Any]:
     table.add_column("", overflow="fold")
     for job, state, note in found:
         table.add_row(job.name, state.replace("_", " "), job.id or "", note)
-    Console(markup=False, highlight=False, emoji=False).print(table)
+    nothing = "No job has been queued here. A dry run only writes the scripts."
+    Console(markup=False, highlight=False, emoji=False).print(table if found else nothing)
     jobs = [{"name": job.name, "state": state, "id": job.id, "note": note} for job, state, note in found]
     return {"out": str(folder), "jobs": jobs}
 
@@ -104,7 +105,7 @@ def _require_success(folder: Path, found: list[Standing], result: dict[str, Any]
         if state == "cancelled":
             raise RunError(f"{job.name} was cancelled. Submitting again carries on.")
         if state == "failed" and job.step not in succeeded:
-            raise RunError(f"{job.name} failed: {note} See {JobFiles(folder, job.name).log}")
+            raise RunError(f"{job.name} failed: {note.removesuffix('.')}. See {JobFiles(folder, job.name).log}")
         if state == "gate_missed" and job.step not in succeeded and job.name not in answered:
             raise GateMissed(f"{job.name}: {note}", result)
 

@@ -119,7 +119,7 @@ def write_folder(out: Path, model: StoredModel, plan: Plan, world: World, **more
 
     peaks = world.hosts.share(peak_bytes(torch.device("cpu")) / 2**30)
     if world.rank == 0:
-        verified = f"{len(plan.dtypes)} tensors were read back, are finite, and equal their source's bit for bit"
+        verified = f"{len(plan.dtypes)} tensors were read back, are finite, and equal what was written, bit for bit"
         verified += "; every scale is above zero" if model.decoder.quantization else ""
         record = {"written_by": "archspan", "source": model.origin.path, "verified": verified, "peak_memory_gib": peaks}
         if quantization := model.decoder.quantization:

@@ -24,9 +24,19 @@ Fields = dict[str, Any]
 ROPE_FIELDS = {"rope_parameters", "rope_scaling", "rope_theta"}
 PATTERNS = ("hybrid_override_pattern", "layers_block_type")  # of a hybrid's layers; an older and a newer name
 DTYPE_FIELDS = ("dtype", "torch_dtype")
+NOT_MODELS = {  # by a file that such a folder has, where it has no config.json
+    "adapter_config.json": "a PEFT adapter. Name the run that trained it, or the model with the adapter merged in.",
+    **dict.fromkeys(
+        ("latest_checkpointed_iteration.txt", "run_config.yaml"),
+        "a checkpoint of Megatron's. Export it to a Hugging Face folder first; see docs/migrating.md.",
+    ),
+}
 
 
 def read_fields(path: Path, key: str = "model.path") -> Fields:
+    for mark, what in () if path.exists() else NOT_MODELS.items():
+        if (path.parent / mark).exists():
+            raise InputError(f"{key}: {path.parent} is {what}")
     try:
         fields = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
