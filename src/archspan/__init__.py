@@ -11,6 +11,7 @@ import gc
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from archspan.config.load import Config, Overrides, load_for_a_model, load_settings
@@ -116,7 +117,18 @@ def _run(verb: str, config: Config, overrides: Overrides, *options: Any) -> Any:
     uses_a_model = verb in ("eval", "quantize", "export", "generate")
     settings = (load_for_a_model if uses_a_model else load_settings)(config, overrides)
     load_plugins(settings.plugins)
-    result = getattr(import_module(f"archspan.jobs.{verb}"), verb)(settings, *options)
+    result = getattr(_imported(f"archspan.jobs.{verb}"), verb)(settings, *options)
     if uses_a_model or verb in ("train", "plan"):
         gc.collect()  # weights and their buffers refer to each other, and would hold the GPU and the ranks' connections
     return result
+
+
+def _imported(name: str) -> ModuleType:
+    """Without the collector, which would walk over torch's objects again and again as they are made."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return import_module(name)
+    finally:
+        if collecting:
+            gc.enable()

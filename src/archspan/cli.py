@@ -1,5 +1,7 @@
 """Words to settings to one function, and errors to an exit status."""
 
+import atexit
+import gc
 import os
 import sys
 import time
@@ -169,6 +171,7 @@ def _names_a_model(word: str) -> bool:
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # or Python takes half a second to end
     if launched_rank():  # or each rank prints C++ stacks about its lost connection, ahead of the cause
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     try:

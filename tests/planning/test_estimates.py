@@ -43,6 +43,29 @@ def test_the_runs_that_the_rates_were_fitted_to_are_reproduced(words, gib, token
 
 
 @pytest.mark.parametrize(
+    ("words", "gib", "seconds"),
+    [
+        ("qwen3-8b ranks=4 layout.tp=4 train.global_batch=4 train.micro_batch=4", 59.9, 0.241),
+        ("qwen3-8b ranks=4 layout.pp=4 train.micro_batch=1", 59.7, 0.460),
+        ("qwen3-8b ranks=8 layout.shard=full train.global_batch=16 train.micro_batch=2", 57.6, 0.473),
+        ("qwen3-0.6b data.seq_len=16384 train.global_batch=2 train.micro_batch=1 train.recompute=full", 15.6, 0.669),
+    ],
+)
+def test_so_are_the_shares_of_larger_jobs(words, gib, seconds):
+    given = planned(f"{words} optimizer.state=fp32 layout.shard_within=job")["given"]
+    assert given["peak_memory_gib"] == pytest.approx(gib, rel=0.05)
+    assert given["seconds"]["compute"] == pytest.approx(seconds, rel=0.06)
+
+
+def test_a_teacher_needs_no_weights_to_be_planned_for(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(QWEN3))
+    settings = run_settings("unused", "mock", ranks=2, cluster__gpu="h100", train__micro_batch=1)
+    teaching = {"train.objective": "distill", "teacher.path": tmp_path}
+    alone, taught = (archspan.plan(None, settings | own)["given"]["memory_gib"] for own in ({}, teaching))
+    assert taught["weights"] > 1.9 * alone["weights"]
+
+
+@pytest.mark.parametrize(
     ("words", "micro_batch"),
     [
         ("", 3),
@@ -153,12 +176,20 @@ def test_json_is_all_that_is_printed(documents):
     assert {row["dp"] for row in json.loads(done.stdout)["layouts"]} == {1, 2, 4}
 
 
-@pytest.mark.parametrize("words", ["layout.pp=2 layout.ep=2 layout.tp=2", "layout.cp=2 layout.ep=4 layout.shard=full"])
-def test_one_ranks_share_is_measured_without_the_others(words):
+@pytest.mark.parametrize(
+    "words",
+    [
+        "layout.pp=2 layout.ep=2 layout.tp=2",
+        "layout.cp=2 layout.ep=4 layout.shard=full",
+        "layout.tp=4 model.config.num_hidden_layers=30",
+    ],
+)
+def test_one_ranks_share_is_measured_without_the_others(words, caplog):
     settings = run_settings("unused", "mock", QWEN3_MOE, ranks=8, cluster__gpu="h100") | parse_overrides(words.split())
     measured = archspan.plan(None, settings, measure=True)["measured"]
     assert measured.keys() == {"peak_memory_gib", "compute"}
     assert min(measured.values()) > 0
+    assert "non-finite" not in caplog.text
 
 
 def test_auto_replaces_a_bases_layout_keeps_what_is_stated_and_leaves_the_result_alone(

@@ -3,9 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from transformers.activations import ACT2FN
-
-from archspan.models.vision import VISION_FAMILIES, Vision
+from archspan.models.vision import VISION_FAMILIES, Vision, activations
 from archspan.nn.block import Parts
 from archspan.nn.vision import PlainMLP, Projector
 from archspan.parallel.weight import Weight, whole
@@ -50,7 +48,7 @@ class Llava(Vision):
             (self.own.hidden_size, width, width),
         )
         mlp = PlainMLP(
-            names, widths, ACT2FN[config.projector_hidden_act], parts, self.std, config.multimodal_projector_bias
+            names, widths, activations()[config.projector_hidden_act], parts, self.std, config.multimodal_projector_bias
         )
         return Projector(None, lambda tiles: tiles[:, -tokens:], mlp, width, parts)
 

@@ -2,10 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import ClassVar, NoReturn
+from importlib import import_module
+from typing import Any, ClassVar, NoReturn
 
 from transformers import PreTrainedConfig
-from transformers.activations import ACT2FN
 
 from archspan.config.rules import EncoderSizes
 from archspan.errors import InputError
@@ -88,7 +88,7 @@ class Vision(ABC):
         width, std, full = own.hidden_size, own.initializer_range, f"{self.prefix}.{name}"
         attention = TileAttention(f"{full}.self_attn", width, own.num_attention_heads, self.tiling, parts, std)
         names, widths = (f"{full}.mlp.fc1", f"{full}.mlp.fc2"), (width, own.intermediate_size, width)
-        activation = QuickGelu.apply if own.hidden_act == "quick_gelu" else ACT2FN[own.hidden_act]
+        activation = QuickGelu.apply if own.hidden_act == "quick_gelu" else activations()[own.hidden_act]
         mlp = PlainMLP(names, widths, activation, parts, std)
         return Layer(width, [(self.norm(f"{name}.layer_norm1"), attention), (self.norm(f"{name}.layer_norm2"), mlp)])
 
@@ -111,8 +111,13 @@ class Vision(ABC):
         self.require_activation("vision_config.hidden_act", own.hidden_act)
 
     def require_activation(self, field: str, name: str) -> None:
-        if name not in ACT2FN or list(ACT2FN[name].parameters()):
+        if name not in activations() or list(activations()[name].parameters()):
             self.refuse(field, name, "choose one of transformers' activations that has no weights")
 
     def refuse(self, field: str, value: object, cure: str) -> NoReturn:
         raise InputError(f"model.config.{field} = {value!r} is not computed for {self.config.model_type}: {cure}.")
+
+
+def activations() -> dict[str, Any]:
+    """transformers' own, whose import would add a second to every command."""
+    return import_module("transformers.activations").ACT2FN

@@ -3,15 +3,15 @@
 import inspect
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from functools import cached_property, lru_cache
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property, lru_cache, partial
+from importlib import import_module
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 
 from archspan.kernels.attention import HEAD_SIZES, Reach, attention, attention_backward, reach
@@ -23,8 +23,6 @@ from archspan.parallel.group import Group
 
 LONGEST_COARSE_SUM = 16384  # keys; rounding each tile's part to bf16 then costs 1%, where the cast to FP8 costs 3%
 
-# torch 2.11 takes grouped heads without being told.
-_GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 _SAME_SHAPES = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
 CHANGING_SHAPES = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]  # cuDNN plans for each
 _reach = lru_cache(1)(reach)  # whole sequences have the same lengths in every step
@@ -122,9 +120,16 @@ def ragged_attention(
     """Each pair describes the queries' documents and the keys'. A document's queries are the last of its rows."""
     if _fuses(q):
         sizes = *starts, *map(max, lengths)
-        return varlen_attn(q, k, v, *sizes, window_size=(window - 1 if window else -1, 0), **_GROUPED)  # type: ignore[return-value, arg-type]
+        return _varlen_attention()(q, k, v, *sizes, window_size=(window - 1 if window else -1, 0))
     parts = (x[None].split(list(own), 1) for x, own in ((q, lengths[0]), (k, lengths[1]), (v, lengths[1])))
     return torch.cat([_causal(*own, window=window, backends=CHANGING_SHAPES)[0] for own in zip(*parts, strict=True)])
+
+
+@cache
+def _varlen_attention() -> Callable[..., Any]:
+    """Importing it takes a second. torch 2.11 takes grouped heads without being told."""
+    attend = import_module("torch.nn.attention.varlen").varlen_attn
+    return partial(attend, enable_gqa=True) if "enable_gqa" in inspect.signature(attend).parameters else attend
 
 
 def has_own_attention(q: Tensor) -> bool:
