@@ -107,6 +107,7 @@ def plot(results, path):
     axes[1].set(xlabel="million tokens", ylabel="% above bf16")
     for name, result in race.items():
         axes[2].plot(result["seconds"], [*result["val_loss"].values()], label=name.removesuffix("@best"))
+    if race:
         axes[2].set(xlabel="seconds", ylabel="validation loss", ylim=(None, 2.4))
     for own in axes:
         own.legend(frameon=False)
