@@ -2,7 +2,8 @@
 
     python benchmarks/quantize_accuracy.py MODEL CALIBRATION.txt TEST.txt OUT [--formats nvfp4 ...] [--distill]
 
-It calibrates on 32 x 1,024 tokens and tests on 16 x 1,024. Those are also saved in OUT, for `quantize_peer.py`.
+It calibrates on 32 x 1,024 tokens and tests on 16 x 1,024. Those are also saved in OUT, for `quantize_peer.py`. One
+sequence can decide so small a test, so a second figure takes 256.
 """
 
 import argparse
@@ -16,11 +17,14 @@ from transformers import AutoTokenizer
 import archspan
 
 LENGTH, SEQUENCES = 1024, {"calibration": 32, "test": 16}
+MANY = 256
 FORMATS = {
     "nvfp4": {"format": "nvfp4"},
     "nvfp4-weights": {"format": "nvfp4", "activations": False},
     "int4": {"format": "int4"},
     "fp8": {"format": "fp8"},
+    "nvfp4-rtn": {"format": "nvfp4", "method": "rtn"},
+    "nvfp4-weights-rtn": {"format": "nvfp4", "activations": False, "method": "rtn"},
 }
 DISTILLING = {
     "train": {"objective": "distill", "steps": 122, "global_batch": 8},
@@ -47,8 +51,12 @@ def main():
         )
 
     def measure(name):
-        task = {"task": "perplexity", "reference": given.model, "limit": SEQUENCES["test"]}
-        results[name] = run(archspan.eval, given.out / name, given.test, name, {"eval": task})["kl"]
+        task = {"task": "perplexity", "reference": given.model, "limit": MANY}
+        run(archspan.eval, given.out / name, given.test, name, {"eval": task})
+        each = [json.loads(line)["kl"] for line in (given.out / name / "eval.jsonl").read_text().splitlines()]
+        few = each[: SEQUENCES["test"]]
+        results[name] = {"kl": np.mean(few), "worst": max(few), f"kl of {len(each)}": np.mean(each)}
+        results[name]["lost sequences"] = sum(own > 1 for own in each)
         (given.out / "results.json").write_text(json.dumps(results, indent=2) + "\n")
 
     for name in given.formats:

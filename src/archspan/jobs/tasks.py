@@ -115,7 +115,10 @@ class Perplexity:
         return result
 
     def details(self, sums: np.ndarray) -> Iterator[Figures]:
-        return ({"sample": i, "tokens": int(row[0]), "log_likelihood": row[1]} for i, row in enumerate(sums.tolist()))
+        compared = sums[:, 3].any()
+        for index, (tokens, ours, _, divergence) in enumerate(sums.tolist()):
+            line = {"sample": index, "tokens": int(tokens), "log_likelihood": ours}
+            yield line | ({"kl": divergence / max(1, tokens)} if compared else {})
 
 
 TASKS: dict[str, Callable[[StoredModel, Settings], Task]] = {"mmlu": Mmlu, "perplexity": Perplexity}
