@@ -35,8 +35,8 @@ CASES = {
     "hybrid": f"nemotron-3-nano {LAYERS}=20 ranks=8 layout.ep=8 train.global_batch=48 train.micro_batch=6",
     "vision": f"llava-7b-finetune {LLAVA}=16 data.seq_len=3712 train.global_batch=5 train.micro_batch=5",
     "nearly-full": f"qwen3-8b {LAYERS}=24 data.seq_len=2048 train.global_batch=4 train.micro_batch=4",
-    "nearly-full-hybrid": f"nemotron-3-nano {LAYERS}=18 {SMALL_STATE} train.global_batch=8 train.micro_batch=8",
-    "too-full": f"llama3-8b {SMALL_STATE} data.seq_len=6144 train.global_batch=3 train.micro_batch=3",
+    "nearly-full-hybrid": f"nemotron-3-nano {LAYERS}=19 {SMALL_STATE} train.global_batch=8 train.micro_batch=8",
+    "too-full": f"llama3-8b {SMALL_STATE} data.seq_len=6912 train.global_batch=3 train.micro_batch=3",
 }
 
 
