@@ -6,14 +6,14 @@ import shutil
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 import archspan
 from archspan.checkpoint.tensors import Entry, Files
 from archspan.parallel.boxes import Box
-from tests.jobs.running import assert_identical, assert_same_losses, refusal
+from tests.jobs.running import assert_identical, assert_same_losses, record, refusal
 from tests.reference import save_reference
-from tests.small import QWEN3, run_settings, saved_steps
+from tests.small import QWEN3, metrics, run_settings, saved_steps, stored, worst
 
 
 def flip_last_bit(path):
@@ -81,6 +81,29 @@ def test_with_no_whole_checkpoint_nothing_starts_again_and_nothing_reads_it(name
     if not name.startswith("square"):
         assert name in refusal(archspan.export, None, {"out": tmp_path / "b", "model.path": out})
         assert name in refusal(archspan.generate, None, {"generate.prompt": "a", "model.path": out})
+
+
+def test_a_run_whose_newest_checkpoint_is_gone_says_where_it_goes_on(source, out, capsys):
+    shutil.rmtree(out / "checkpoints/step-4")
+    archspan.train(None, source | {"out": out})
+    assert "Warning: The run got beyond step 2" in capsys.readouterr().out
+    assert_identical(out, source["out"])
+
+
+def test_a_run_whose_checkpoints_are_all_gone_does_not_start_again_over_its_metrics(source, out):
+    shutil.rmtree(out / "checkpoints")
+    assert "its checkpoints are gone" in refusal(archspan.train, None, source | {"out": out})
+    assert metrics(out) == metrics(source["out"])
+
+
+@pytest.mark.parametrize("name", ["run.json", "metrics.jsonl"])
+@pytest.mark.parametrize("damage", [os.remove, lambda path: path.write_text("{}\n")])
+def test_checkpoints_outlive_the_runs_other_files(name, damage, source, out, tmp_path):
+    damage(out / name)
+    exported = archspan.export(None, {"model.path": out, "out": tmp_path / "model"})
+    assert worst(load_file(exported / "model.safetensors"), stored(source["out"])) == 0
+    assert archspan.train(None, source | {"out": out})["state"] == "finished"
+    assert record(out)["layouts"][-1]["from_step"] == 4
 
 
 def test_a_newer_format_is_refused_and_not_taken_for_damage(source, out):

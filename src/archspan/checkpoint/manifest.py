@@ -114,9 +114,9 @@ class Checkpoint:
 
     def _compare(self, names: list[str], hosts: Group) -> None:
         own = {self.folder / name: self.manifest.checksums[name] for name in names[hosts.index :: hosts.size]}
-        bad = [path for path, written in own.items() if not path.is_file() or checksum(path) != written]
-        if bad := [path for paths in hosts.share(bad) for path in paths]:
-            raise Damaged(f"{bad[0]} {'does not match its checksum' if bad[0].is_file() else 'is missing'}.")
+        faults = [f"{path} {fault}." for path, written in own.items() if (fault := _fault_of(path, written))]
+        if faults := [fault for found in hosts.share(faults) for fault in found]:
+            raise Damaged(faults[0])
 
 
 def key_of(box: Box) -> str:
@@ -130,6 +130,15 @@ def checksum(path: Path) -> str:
         while block := file.read(2**20):
             digest.update(block)
     return digest.hexdigest()
+
+
+def _fault_of(path: Path, written: str) -> str | None:
+    try:
+        return None if checksum(path) == written else "does not match its checksum"
+    except FileNotFoundError:
+        return "is missing"
+    except OSError as error:
+        return f"cannot be read ({error.strerror})"
 
 
 def _checksum_of_json(content: dict[str, Any]) -> str:

@@ -13,7 +13,7 @@ import xxhash
 from archspan.checkpoint.joining import join
 from archspan.checkpoint.manifest import MANIFEST, Checkpoint, Origin
 from archspan.checkpoint.quantized import Rounded, Unpacked, is_packed, packed_layout, packing_of
-from archspan.checkpoint.store import STORES, run_record
+from archspan.checkpoint.store import STORES, is_run, run_record
 from archspan.checkpoint.tensors import Grown, Merged, Overlaid, Random, Renamed, Tensors, weight_files, whole_tensors
 from archspan.config.quantize import QuantizeSettings
 from archspan.config.schema import ModelSettings, Settings
@@ -189,9 +189,9 @@ def find_checkpoint(name: str, key: str) -> Checkpoint | None:
     path = Path(name).expanduser().absolute()
     if (path / MANIFEST).is_file() or (path.parent.name == "checkpoints" and any(path.glob("weights-*.safetensors"))):
         return Checkpoint.open(path)
-    if not (record := run_record(path)):
+    if not is_run(path):
         return None
-    store = STORES.find(record["store"], "checkpoint.store")(path)
+    store = STORES.find(run_record(path).get("store", "folder"), "checkpoint.store")(path)
     if not (steps := store.steps()):
         raise InputError(f"{key}: the run in {path} has no checkpoint yet.")
     return Checkpoint.open(store.fetch(steps[-1]))

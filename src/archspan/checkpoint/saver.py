@@ -1,11 +1,15 @@
 """Writes checkpoints behind the training loop: each rank its own boxes, from a copy on the host, in a thread."""
 
 import logging
+import os
+import re
+import shutil
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -86,8 +90,13 @@ class Saver:
                 self._commit(run, folder, [report[:2] for report in reports])
             except Exception as error:
                 failure = str(error)
+        if self._world.rank == 0 and failure:  # or it would keep the disk too full to record the failure, or to resume
+            shutil.rmtree(folder, ignore_errors=True)
         if failure := self._hosts.share(failure)[0]:
-            raise RunError(f"Saving step {step} to {folder} failed ({failure}). The earlier checkpoints are intact.")
+            raise RunError(
+                f"Saving step {step} to {folder} failed ({failure}). The earlier checkpoints are intact. Mend that, "
+                "and run the same command again."
+            )
         log.debug("Saved step %d.", step)
 
     def _commit(self, run: RunState, folder: Path, reports: list[tuple[dict[str, str], list]]) -> None:
@@ -108,7 +117,10 @@ class Saver:
         every = self._settings.keep_every
         for step in self._store.steps()[: -self._settings.keep]:
             if not every or step % every:
-                self._store.delete(step)
+                try:
+                    self._store.delete(step)
+                except OSError as error:  # such as one that its owner has protected
+                    log.warning("The checkpoint of step %d cannot be deleted (%s).", step, error.strerror)
 
 
 class _HostCopy:
@@ -150,7 +162,12 @@ class _HostCopy:
 def write_tensors(tensors: dict[str, Tensor], path: Path) -> None:
     path.touch()
     mode = path.stat().st_mode  # as the user's umask has it; safetensors makes its files private
-    save_file(tensors, path, metadata={"format": "pt"})
+    try:
+        save_file(tensors, path, metadata={"format": "pt"})
+    except SafetensorError as error:
+        if not (number := re.search(r"os error (\d+)", str(error))):
+            raise
+        raise OSError(int(number[1]), os.strerror(int(number[1])), str(path)) from None
     path.chmod(mode)
     flush(path)
 

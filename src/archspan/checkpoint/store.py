@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from archspan.checkpoint.manifest import MANIFEST
 from archspan.registry import Registry
 
 PINNED = "pinned"  # a file in a checkpoint that another run cannot do without
@@ -61,6 +62,11 @@ class FolderStore:
 
     def _folder(self, step: int) -> Path:
         return self.out / "checkpoints" / f"step-{step}"
+
+
+def is_run(out: Path) -> bool:
+    """Its checkpoints say so even where run.json is lost."""
+    return bool(run_record(out)) or any(out.glob(f"checkpoints/step-*/{MANIFEST}"))
 
 
 def run_record(out: Path) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from archspan.config.schema import Settings
 from archspan.errors import ArchspanError, InputError, SharedInputError
 from archspan.jobs.progress import messages
 from archspan.jobs.rendezvous import choose_device, joined
+from archspan.jobs.shortages import explaining_shortages
 from archspan.jobs.spawn import spawn
 from archspan.jobs.watch import Report, patiently, watched
 from archspan.parallel.world import World
@@ -60,7 +61,7 @@ def as_rank(
     ):
         prepared, refusal = _prepare_on_rank_0(prepare, settings, world, held)
         if refusal is None:
-            return work(settings, world, console, prepared)
+            return _explained(work, settings, world, console, prepared)
     raise SharedInputError(refusal)
 
 
@@ -68,7 +69,13 @@ def _from_here(settings: Settings, prepare: Prepare, work: Work, ranks: int) -> 
     with messages(shown=True) as console, prepare(settings, ranks, ranks) as prepared:
         if ranks > 1:
             return spawn(f"{work.__module__}:{work.__name__}", settings, ranks)
-        return work(settings, World(choose_device(0)), console, prepared)
+        return _explained(work, settings, World(choose_device(0)), console, prepared)
+
+
+def _explained(work: Work, settings: Settings, world: World, console: Console, prepared: Any) -> Any:
+    verb = work.__module__.rpartition(".")[2]  # each has a module of its name
+    with explaining_shortages(verb, settings, world):
+        return work(settings, world, console, prepared)
 
 
 def _rank_in_callers_group() -> LaunchedRank | None:

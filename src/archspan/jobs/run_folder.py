@@ -5,6 +5,7 @@ import logging
 import os
 import platform
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from datetime import UTC, datetime
@@ -14,13 +15,15 @@ from typing import Any, Literal
 
 import torch
 
-from archspan.checkpoint.manifest import MANIFEST
-from archspan.checkpoint.store import flush, run_record
+from archspan.checkpoint.store import flush, is_run, run_record
 from archspan.config.load import as_toml, updated
 from archspan.config.rules import Placement
 from archspan.config.schema import Settings
 from archspan.errors import InputError
 from archspan.jobs.lock import locked
+from archspan.jobs.shortages import NO_ROOM
+
+log = logging.getLogger(__name__)
 
 State = Literal["running", "stopped", "finished", "failed"]
 Line = dict[str, Any]
@@ -33,7 +36,7 @@ class RunFolder:
 
     @property
     def exists(self) -> bool:
-        return bool(run_record(self.path)) or any(self.path.glob(f"checkpoints/step-*/{MANIFEST}"))
+        return is_run(self.path)
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -44,8 +47,19 @@ class RunFolder:
         with writing_to(self.path):
             (self.path / "logs").mkdir(exist_ok=True)
             (self.path / ".lock.local").touch()
+        if (self.path / "checkpoints").exists():
+            with writing_to(self.path / "checkpoints"):
+                pass
         with locked(self.path):
             yield
+
+    def require_nothing_lost(self) -> None:
+        """For a start without a checkpoint, which would replace the metrics of a run that ended with one."""
+        if (record := run_record(self.path)).get("saves") and record["state"] in ("stopped", "finished"):
+            raise InputError(
+                f"out: the run in {self.path} has {record['state']}, but its checkpoints are gone. Restore them, or "
+                "choose another `out` to start again."
+            )
 
     def begin(self, settings: Settings, placement: Placement, device: torch.device, step: int) -> None:
         """Records a start after `step`."""
@@ -56,6 +70,7 @@ class RunFolder:
             state="running",
             error=None,
             store=settings.checkpoint.store,
+            saves=settings.checkpoint.save,
             versions={**packages, "python": platform.python_version(), "cuda": torch.version.cuda},
             hardware={"device": gpu or "cpu", "machine": platform.machine(), "ranks_per_node": placement.per_node},
             layouts=[*run_record(self.path).get("layouts", []), layout],
@@ -68,11 +83,13 @@ class RunFolder:
         """A function that adds a line. The lines of later steps go, since those steps' weights were lost."""
         with self._metrics.open("a+b") as file:
             file.seek(end := 0)
-            with suppress(ValueError):  # a crash can tear the last line
+            with suppress(ValueError, LookupError, TypeError):  # a crash can tear the last line
                 for text in file:
                     if not text.endswith(b"\n") or (line := json.loads(text))["step"] > step:
                         break
                     self.last_metrics, end = line, end + len(text)
+            if file.seek(0, os.SEEK_END) > end:
+                log.warning("The run got beyond step %d, but has no later checkpoint. It goes on from there.", step)
             file.truncate(end)
 
             def add(line: Line) -> None:
@@ -93,7 +110,7 @@ class RunFolder:
     @contextmanager
     def logging_to_file(self, rank: int, ranks: int) -> Iterator[None]:
         path = self.path / "logs" / f"rank-{rank}.log"
-        handler = logging.FileHandler(path, encoding="utf-8")
+        handler = _LogFile(path, encoding="utf-8")
         handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
         logging.getLogger("archspan").addHandler(handler)
         try:
@@ -101,11 +118,18 @@ class RunFolder:
                 yield
         finally:
             logging.getLogger("archspan").removeHandler(handler)
-            handler.close()
+            with suppress(OSError):
+                handler.close()
 
     def _update(self, **fields: Any) -> None:
         record = run_record(self.path) | fields | {"updated": datetime.now(UTC).isoformat(timespec="seconds")}
         _replace(self._record, json.dumps(record, indent=2) + "\n")
+
+
+class _LogFile(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        if not isinstance(sys.exception(), OSError):  # a full disk is for the metrics or a save to report, and once
+            super().handleError(record)
 
 
 @contextmanager
@@ -129,9 +153,12 @@ def writing_to(out: Path) -> Iterator[None]:
     """Makes the folder. A failure in that, or in the first writes to it, is bad input."""
     try:
         out.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=out) as probe:  # a full disk still takes empty files
+            probe.write(b"?")
         yield
     except OSError as error:
-        raise InputError(f"out: cannot write to {out} ({error.strerror}). Choose another `out`.") from None
+        cure = "Make room, or choose" if error.errno in NO_ROOM else "Choose"
+        raise InputError(f"out: cannot write to {out} ({error.strerror}). {cure} another `out`.") from None
 
 
 def _replace(path: Path, text: str) -> None:

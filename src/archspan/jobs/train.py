@@ -20,7 +20,7 @@ from archspan.config.course import Course
 from archspan.config.load import updated
 from archspan.config.schema import Settings
 from archspan.engine.engine import Engine, towers_of
-from archspan.errors import InputError, RunError
+from archspan.errors import InputError
 from archspan.jobs.drafts import check_states, with_drafts_words, write_states
 from archspan.jobs.inputs import Inputs, open_inputs, require_length, resolved_course, store_of, verified
 from archspan.jobs.launch import launch
@@ -29,13 +29,13 @@ from archspan.jobs.planning import gpu_at_hand, planner_of, smaller_than_given
 from archspan.jobs.progress import check_trackers, reporting
 from archspan.jobs.quantize import calibrated
 from archspan.jobs.run_folder import Line, RunFolder, State
+from archspan.jobs.shortages import explaining_lack_of_memory
 from archspan.jobs.signals import on_stop_signals
 from archspan.jobs.teacher import teacher_weights
 from archspan.jobs.transport import check_transport
 from archspan.jobs.watch import patiently
 from archspan.models.eagle3 import Draft
 from archspan.parallel.world import World
-from archspan.planning.planner import Planner
 
 log = logging.getLogger(__name__)
 
@@ -59,6 +59,8 @@ def _prepared(settings: Settings, ranks: int, per_node: int) -> Iterator[Inputs]
     with folder.claimed():
         if inputs is None or folder.exists:
             inputs = _checked_inputs(settings, ranks, per_node)
+        if not inputs.resumed:
+            folder.require_nothing_lost()
         store_of(settings).clean()
         _pin_base(inputs)
         try:
@@ -120,7 +122,7 @@ def _train_on_rank(settings: Settings, world: World, console: Console, inputs: I
         with on_stop_signals(signals.append):
             with (
                 _recording(folder, inputs, course, world, console) as record,
-                _explaining_lack_of_memory(planner, world),
+                explaining_lack_of_memory(world, lambda: smaller_than_given(planner)),
             ):
                 if teacher and settings.teacher.states:
                     write_states(inputs, course, teacher, world)
@@ -217,12 +219,3 @@ def _description(inputs: Inputs, settings: Settings, world: World) -> str:
         f"Training {kind} ({count:,} parameters) from {start}, "
         f"in {settings.train.precision} on {world.device.type}{layout and ', '}{layout}."
     )
-
-
-@contextmanager
-def _explaining_lack_of_memory(planner: Planner, world: World) -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        amounts = ". ".join(str(error).split(". ")[1:3])
-        raise RunError(f"rank {world.rank} ran out of GPU memory ({amounts}). {smaller_than_given(planner)}") from None
