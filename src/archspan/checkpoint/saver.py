@@ -36,14 +36,14 @@ class Saver:
         self._thread = ThreadPoolExecutor(1, "saver")
         self._pending: list[Future[None]] = []
         self._copy: _HostCopy | None = None
-        self._unpruned = False
+        self._unpruned: Future[None] | None = None  # the newest save, until the older checkpoints go
 
     def save(self, run: RunState) -> None:
         self.wait()
         self._copy = self._copy or _HostCopy(self._state, self._world.device)
         self._copy.start()
         self._pending.append(self._thread.submit(self._write, run, self._copy))
-        self._unpruned = True
+        self._unpruned = self._pending[-1]
 
     def before_update(self) -> None:
         """Holds the optimizer back until the copy has the previous step's values, and raises a failed save's error."""
@@ -55,8 +55,8 @@ class Saver:
     def prune(self) -> None:
         """Call this once the newest checkpoint's weights have given a finite gradient."""
         if self._unpruned and self._world.rank == 0:
-            self._pending.append(self._thread.submit(self._delete_old))
-        self._unpruned = False
+            self._pending.append(self._thread.submit(self._delete_old, self._unpruned))
+        self._unpruned = None
 
     def wait(self) -> None:
         while self._pending:
@@ -113,7 +113,9 @@ class Saver:
         _write_bytes(folder / MANIFEST, manifest.as_bytes())
         self._store.commit(run.progress.step)
 
-    def _delete_old(self) -> None:
+    def _delete_old(self, newest: Future[None]) -> None:
+        if newest.exception():
+            return
         every = self._settings.keep_every
         for step in self._store.steps()[: -self._settings.keep]:
             if not every or step % every:
