@@ -109,7 +109,8 @@ class StoredModel:
             )
         if not settings.saves_in_part:
             return learned
-        base = self._usually_named(self._open(checkpoint.run.origin, hosts))
+        own = replace(self, fields=read_fields(checkpoint.folder / "config.json"))  # such as before a joining
+        base = own._usually_named(own._open(checkpoint.run.origin, hosts))
         whole = Overlaid(Renamed(learned, lambda name: None if ".lora_" in name else name), base)
         return Merged(whole, learned, settings.lora.scale) if settings.lora else whole
 
