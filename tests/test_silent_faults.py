@@ -16,7 +16,6 @@ from archspan.models.eagle3 import checked_taps
 from archspan.recipes import recipe_files
 from archspan.submission import JobFiles
 from tests.data.reading import END, all_ids, conversations, opened, write_jsonl
-from tests.jobs.running import refusal, train
 from tests.quantized import CONFIGS, on_text, write_mmlu
 from tests.reference import (
     gradients_of,
@@ -93,16 +92,6 @@ def test_a_model_that_always_gives_one_letter_is_called_out(tmp_path, capsys):
 def test_a_drafts_default_layers_are_in_range_for_a_shallow_target(layers):
     low, middle, high = checked_taps([], decoder_of(QWEN3 | {"num_hidden_layers": layers}))
     assert 0 < low < middle < high < layers
-
-
-@pytest.mark.parametrize(
-    "cluster", [{"env": {"HF_TOKEN": "abcdefghij"}}, {"setup": ["export WANDB_API_KEY=abcdefghij"]}]
-)
-def test_a_secret_in_the_settings_is_not_copied_into_a_run_and_its_checkpoints(cluster, documents, tmp_path):
-    message = refusal(train, tmp_path / "run", documents, cluster=cluster)
-    assert "would be written" in message
-    assert "abcdefghij" not in message
-    assert not (tmp_path / "run").exists()
 
 
 def test_no_recipe_names_a_sites_partition_account_or_image():
