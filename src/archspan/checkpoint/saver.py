@@ -1,11 +1,15 @@
 """Writes checkpoints behind the training loop: each rank its own boxes, from a copy on the host, in a thread."""
 
 import logging
+import os
+import re
+import shutil
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -32,14 +36,14 @@ class Saver:
         self._thread = ThreadPoolExecutor(1, "saver")
         self._pending: list[Future[None]] = []
         self._copy: _HostCopy | None = None
-        self._unpruned = False
+        self._unpruned: Future[None] | None = None  # the newest save, until the older checkpoints go
 
     def save(self, run: RunState) -> None:
         self.wait()
         self._copy = self._copy or _HostCopy(self._state, self._world.device)
         self._copy.start()
         self._pending.append(self._thread.submit(self._write, run, self._copy))
-        self._unpruned = True
+        self._unpruned = self._pending[-1]
 
     def before_update(self) -> None:
         """Holds the optimizer back until the copy has the previous step's values, and raises a failed save's error."""
@@ -51,8 +55,8 @@ class Saver:
     def prune(self) -> None:
         """Call this once the newest checkpoint's weights have given a finite gradient."""
         if self._unpruned and self._world.rank == 0:
-            self._pending.append(self._thread.submit(self._delete_old))
-        self._unpruned = False
+            self._pending.append(self._thread.submit(self._delete_old, self._unpruned))
+        self._unpruned = None
 
     def wait(self) -> None:
         while self._pending:
@@ -86,8 +90,13 @@ class Saver:
                 self._commit(run, folder, [report[:2] for report in reports])
             except Exception as error:
                 failure = str(error)
+        if self._world.rank == 0 and failure:  # or it would keep the disk too full to record the failure, or to resume
+            shutil.rmtree(folder, ignore_errors=True)
         if failure := self._hosts.share(failure)[0]:
-            raise RunError(f"Saving step {step} to {folder} failed ({failure}). The earlier checkpoints are intact.")
+            raise RunError(
+                f"Saving step {step} to {folder} failed ({failure}). The earlier checkpoints are intact. Mend that, "
+                "and run the same command again."
+            )
         log.debug("Saved step %d.", step)
 
     def _commit(self, run: RunState, folder: Path, reports: list[tuple[dict[str, str], list]]) -> None:
@@ -104,11 +113,16 @@ class Saver:
         _write_bytes(folder / MANIFEST, manifest.as_bytes())
         self._store.commit(run.progress.step)
 
-    def _delete_old(self) -> None:
+    def _delete_old(self, newest: Future[None]) -> None:
+        if newest.exception():
+            return
         every = self._settings.keep_every
         for step in self._store.steps()[: -self._settings.keep]:
             if not every or step % every:
-                self._store.delete(step)
+                try:
+                    self._store.delete(step)
+                except OSError as error:  # such as one that its owner has protected
+                    log.warning("The checkpoint of step %d cannot be deleted (%s).", step, error.strerror)
 
 
 class _HostCopy:
@@ -150,7 +164,12 @@ class _HostCopy:
 def write_tensors(tensors: dict[str, Tensor], path: Path) -> None:
     path.touch()
     mode = path.stat().st_mode  # as the user's umask has it; safetensors makes its files private
-    save_file(tensors, path, metadata={"format": "pt"})
+    try:
+        save_file(tensors, path, metadata={"format": "pt"})
+    except SafetensorError as error:
+        if not (number := re.search(r"os error (\d+)", str(error))):
+            raise
+        raise OSError(int(number[1]), os.strerror(int(number[1])), str(path)) from None
     path.chmod(mode)
     flush(path)
 
