@@ -1,4 +1,6 @@
 PYTHON ?= python3
+# One more than two cores, since some tests wait.
+WORKERS ?= 3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
@@ -12,7 +14,7 @@ demo: .venv/installed
 	$(BIN)/archspan generate model.path=runs/tiny 'generate.prompt=The value of' generate.max_tokens=120 generate.temperature=0.5
 
 test: .venv/installed-dev
-	$(BIN)/pytest
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n $(WORKERS) --dist loadgroup --no-loadscope-reorder
 
 test-peers: .venv/installed-dev .venv-peers/installed
 	$(BIN)/pytest tests/peers

@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import tempfile
@@ -6,6 +7,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from tests.collector import set_aside
 from tests.jobs.running import train
 from tests.pool import Pool, free_port
 from tests.quantized import save_models, write_mmlu
@@ -13,6 +15,20 @@ from tests.small import write_documents
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Which tests share a worker: those on Slurm, since two clusters' jobs would meet at one port, and a file's."""
+    for item in items:
+        if not item.get_closest_marker("xdist_group") and not item.get_closest_marker("any_worker"):
+            item.add_marker(pytest.mark.xdist_group("slurm" if "slurm" in item.fixturenames else item.module.__name__))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def short_collections():
+    gc.collect()
+    set_aside()
 
 
 @pytest.fixture(scope="session")
@@ -70,7 +86,7 @@ def slurm(assets):
     if os.geteuid():
         pytest.skip("only root can start Slurm")
     with tempfile.TemporaryDirectory() as folder:
-        script, env = assets / "local-slurm", os.environ | {"LOCAL_SLURM_PORT": str(10000 + free_port() % 9000)}
+        script, env = assets / "local-slurm", os.environ | {"LOCAL_SLURM_PORT": str(free_port())}
         started = subprocess.run([script, "start", folder], env=env, capture_output=True, text=True)
         if "not installed" in started.stderr and os.environ.get("CI") != "true":
             pytest.skip(started.stderr)

@@ -3,23 +3,41 @@
 import gc
 import multiprocessing
 import os
+import secrets
 import socket
 import traceback
+from contextlib import suppress
 from multiprocessing.connection import wait
 
+from tests.collector import set_aside
+
 TIMEOUT = 300
+PRELOADED = [
+    *(f"archspan.jobs.{verb}" for verb in ("train", "export", "eval", "generate")),
+    "archspan.cli",
+    "hypothesis",
+    "pytest",
+    "torch.fx.experimental.symbolic_shapes",  # which the first backward pass imports
+    "transformers.activations",
+]
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """The first of three. They are below those that the kernel or a job under Slurm may take before they are used."""
+    while True:
+        first = 10000 + 3 * secrets.randbelow(3000)
+        with suppress(OSError):
+            for port in range(first, first + 3):
+                with socket.socket() as probe:
+                    probe.bind(("127.0.0.1", port))
+            return first
 
 
 def _serve(rank, pipe):
     import torch
 
     torch.set_num_threads(1)
+    set_aside()
     while job := pipe.recv():
         function, arguments, env = job
         os.environ.update(env, RANK=str(rank), LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1")
@@ -34,7 +52,7 @@ def _serve(rank, pipe):
 class Pool:
     def __init__(self):
         self.context = multiprocessing.get_context("forkserver")
-        self.context.set_forkserver_preload(["archspan.jobs.train", "archspan.jobs.export", "archspan.jobs.eval"])
+        self.context.set_forkserver_preload(PRELOADED)
         self.workers, self.ports = [], {}
 
     def run(self, ranks, function, *arguments, per_node=None):

@@ -34,6 +34,8 @@ from tests.small import (
     worst,
 )
 
+pytestmark = pytest.mark.any_worker
+
 STEPS_EACH = 2
 MOST_RANKS = 4 if GPU else 8
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import archspan
+from tests.collector import set_aside
 from tests.small import column, command, run_settings, stored
 
 ROOT = Path(__file__).parents[2]
@@ -73,6 +74,7 @@ def _main(words, launcher, env, folder, before):
         os.dup2(os.open(folder / name, os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
     if launcher:
         os.execvp(launcher[0], [*launcher, *words])
+    set_aside()
     import torch
 
     from archspan.cli import main

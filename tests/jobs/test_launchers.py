@@ -14,6 +14,8 @@ from tests.jobs.running import assert_same_losses, faulty_run, is_alive, record,
 from tests.pool import free_port
 from tests.small import run_settings, saved_steps, stored, worst
 
+pytestmark = pytest.mark.xdist_group("slurm")
+
 LAUNCHERS = ("ranks", "torchrun", "srun")
 
 

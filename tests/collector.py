@@ -1,0 +1,19 @@
+"""Keeps the garbage collector away from torch's and transformers' objects.
+
+Every verb ends with a full collection, and walking over those objects takes longer than most tests' work.
+"""
+
+import gc
+
+_REAL = gc.freeze, gc.unfreeze
+
+
+def set_aside():
+    """No later collection looks at what is alive now. The training loop would bring it back, so it is kept from that."""
+    _REAL[0]()
+    gc.freeze = gc.unfreeze = lambda: None
+
+
+def bring_back():
+    gc.freeze, gc.unfreeze = _REAL
+    gc.unfreeze()
