@@ -9,7 +9,7 @@ _REAL = gc.freeze, gc.unfreeze
 
 
 def set_aside():
-    """No later collection looks at what is alive now. The training loop would bring it back, so it is kept from that."""
+    """No later collection looks at what is alive now. The training loop is kept from undoing that."""
     _REAL[0]()
     gc.freeze = gc.unfreeze = lambda: None
 
