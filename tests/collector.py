@@ -4,6 +4,7 @@ Every verb ends with a full collection, and walking over those objects takes lon
 """
 
 import gc
+from contextlib import contextmanager
 
 _REAL = gc.freeze, gc.unfreeze
 
@@ -14,6 +15,12 @@ def set_aside():
     gc.freeze = gc.unfreeze = lambda: None
 
 
-def bring_back():
+@contextmanager
+def real_collector():
+    """For the tests of what a job freezes and frees."""
     gc.freeze, gc.unfreeze = _REAL
     gc.unfreeze()
+    try:
+        yield
+    finally:
+        set_aside()

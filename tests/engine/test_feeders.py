@@ -5,6 +5,7 @@ teacher has. One is added to the embedding, and the other skips the whole pipeli
 """
 
 from contextlib import nullcontext
+from functools import cache
 
 import numpy as np
 import pytest
@@ -126,6 +127,11 @@ def run(pool, ranks, *job):
     return torch.tensor(results[0][0]), weights
 
 
+@cache
+def alone(pool, learning):
+    return run(pool, 1, Mesh(), Mesh(), Mesh(), learning)
+
+
 # Ranks, then the meshes of the language model, the vision encoder and the teacher.
 JOBS = {
     "all on the same ranks": (2, Mesh(dp=2), Mesh(dp=2), Mesh(dp=2)),
@@ -144,7 +150,7 @@ JOBS = {
 def test_feeders_on_any_layout_match_one_process(job, learning, pool):
     ranks, *meshes = JOBS[job]
     steps, weights = run(pool, ranks, *meshes, learning)
-    expected_steps, expected = run(pool, 1, Mesh(), Mesh(), Mesh(), learning)
+    expected_steps, expected = alone(pool, learning)
     assert torch.allclose(steps, expected_steps, rtol=1e-4)
     assert worst(weights, expected) < 1e-4
     learners = {name.split(".")[0] for name in weights}
@@ -174,5 +180,5 @@ def first_step_by_hand():
 
 
 def test_one_process_puts_each_row_at_its_token(pool):
-    steps, _ = run(pool, 1, Mesh(), Mesh(), Mesh(), "all")
+    steps, _ = alone(pool, "all")
     assert distance(steps[0], torch.tensor(pool.run(1, first_step_by_hand)[0])) < 1e-5

@@ -16,6 +16,7 @@ import archspan
 from archspan.engine.engine import Engine
 from archspan.engine.objectives import OBJECTIVES, next_token
 from archspan.jobs import launch
+from tests.collector import real_collector
 from tests.jobs.running import record, refusal, train
 from tests.reference import save_reference
 from tests.small import QWEN3, column, metrics, run_settings, saved_steps, stored, worst
@@ -98,6 +99,7 @@ def test_non_finite_steps_in_a_row_end_the_run_with_the_last_good_checkpoint_int
     assert record(tmp_path)["state"] == "failed"
 
 
+@real_collector()
 def test_an_error_in_one_process_finishes_the_save_and_leaves_nothing_running(each_step, documents, tmp_path):
     threads, frozen = set(threading.enumerate()), []
     options = each_step(lambda step: frozen.append(gc.get_freeze_count()) or 1 / (3 - step))
