@@ -1,11 +1,29 @@
 import os
+import shlex
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 import tomli_w
 
 import archspan
 from archspan.config.load import overridden
-from tests.jobs.running import ROOT
+from tests.jobs.running import ROOT, wait_until
+
+
+@pytest.fixture(scope="module")
+def warm_python():
+    """A value for `cluster.python` that starts in a fraction of the time."""
+    with tempfile.TemporaryDirectory() as folder:  # short enough for a socket
+        program, address = Path(folder, "python"), Path(folder, "socket")
+        command = [sys.executable, "-uP", str(Path(__file__).with_name("warm_python.py")), str(address)]
+        program.write_text(f'#!/bin/sh\nWARM_PYTHON="$0" exec {shlex.join(command)} "$@"\n')
+        program.chmod(0o755)
+        with subprocess.Popen(command, stdin=subprocess.PIPE, env=os.environ | {"OMP_NUM_THREADS": "1"}):
+            wait_until(address.exists)
+            yield str(program)
 
 
 @pytest.fixture

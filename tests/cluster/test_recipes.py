@@ -31,9 +31,13 @@ def tiny(config):
     )
 
 
-def finished(recipe, overrides, **options):
-    found = states(archspan.submit(recipe, overrides, wait=True, **options))
-    return [name for name, state in found.items() if state == "finished"]
+@pytest.fixture
+def finished(warm_python):
+    def finished(recipe, overrides, **options):
+        found = states(archspan.submit(recipe, overrides | {"cluster.python": warm_python}, wait=True, **options))
+        return [name for name, state in found.items() if state == "finished"]
+
+    return finished
 
 
 @pytest.mark.parametrize(
@@ -65,7 +69,7 @@ def test_a_recipe_passes_a_dry_run_at_full_size(recipe, config, steps, assets, t
         archspan.submit(recipe, cluster | {"ranks": 14, "layout.tp": 7, "layout.auto": False}, dry_run=True)
 
 
-def test_pretraining(documents, tmp_path):
+def test_pretraining(finished, documents, tmp_path):
     overrides = tiny(QWEN3) | HERE | {"data.path": documents, "out": tmp_path}
     assert finished("pretrain-qwen3-8b", overrides) == ["tokenize", "train", "report"]
     assert "tokenize/tokens" in (tmp_path / "train/config.toml").read_text()
@@ -74,13 +78,13 @@ def test_pretraining(documents, tmp_path):
     )
 
 
-def test_the_sweep(tmp_path):
+def test_the_sweep(finished, tmp_path):
     overrides = tiny(QWEN3_MOE) | HERE | {"out": tmp_path, "sweep.layout.ep": [1]}
     assert finished("sweep-qwen3-30b-a3b", overrides) == ["train/1", "train/2", "report"]
     assert json.loads((tmp_path / "report.json").read_text())["sweeps"][0]["metric"] == "tflops_per_gpu"
 
 
-def test_quantizing_a_hybrid(models, documents, mmlu, tmp_path):
+def test_quantizing_a_hybrid(finished, models, documents, mmlu, tmp_path):
     gate = {"data.path": mmlu, "eval.shots": 1, "eval.min_score": 0.01}
     overrides = {"model.path": models / "hybrid", "data.path": documents, "data.seq_len": 40, "out": tmp_path}
     overrides |= {"cluster.scheduler": "local"} | {f"steps.gate.{key}": value for key, value in gate.items()}
@@ -88,7 +92,7 @@ def test_quantizing_a_hybrid(models, documents, mmlu, tmp_path):
     assert "quantization_config" in json.loads((tmp_path / "export/config.json").read_text())
 
 
-def test_distilling_after_a_missed_gate(models, documents, mmlu, tmp_path):
+def test_distilling_after_a_missed_gate(finished, models, documents, mmlu, tmp_path):
     model = models / "dense"
     overrides = SMALL | HERE | {"model.path": model, "teacher.path": model, "data.path": documents, "out": tmp_path}
     for step, most in (("gate", 0), ("gate-again", 100)):
@@ -104,7 +108,7 @@ def test_distilling_after_a_missed_gate(models, documents, mmlu, tmp_path):
 
 
 @pytest.mark.parametrize("flow", ["online", "offline"])
-def test_a_draft(flow, models, tmp_path, monkeypatch):
+def test_a_draft(flow, finished, models, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     tokenizer, model = load_tokenizer("bytes"), shutil.copytree(models / "deep", tmp_path / "target")
     tokenizer.chat_template = TEMPLATE
@@ -120,7 +124,9 @@ def test_a_draft(flow, models, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("gpu", ["b200", "gb200", "gb300", "h100"])
 @pytest.mark.parametrize("scenario", SCENARIOS)
-def test_a_cloudai_scenario_passes_a_dry_run_and_runs_with_a_tiny_model(scenario, gpu, assets, tmp_path, monkeypatch):
+def test_a_cloudai_scenario_passes_a_dry_run_and_runs_with_a_tiny_model(
+    scenario, gpu, finished, assets, tmp_path, monkeypatch
+):
     files, fp8 = assets / "data/cloudai", {"train.precision": "fp8"}
     given = {"system": files / "system/example_slurm_cluster.toml", "tests_dir": files / "test" / gpu}
     monkeypatch.chdir(tmp_path)
