@@ -5,9 +5,11 @@ from pathlib import Path
 
 import archspan
 from archspan.parallel.weight import Weight
+from tests.collector import real_collector
 from tests.small import run_settings
 
 
+@real_collector()
 def train_and_count(settings):
     archspan.train(None, settings)
     threads = len(list(Path("/proc/self/task").iterdir()))
