@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from archspan import InputError
-from archspan.data import scan
+from archspan.data import indexed, scan
 from archspan.data.tokenizer import load_tokenizer
 from tests.data.reading import opened, write_jsonl, write_pair
 
@@ -44,8 +44,9 @@ def reads(monkeypatch):
     return sizes
 
 
-def test_an_id_beyond_the_vocabulary_is_refused_at_the_start_or_when_read_if_it_came_later(tmp_path):
+def test_an_id_beyond_the_vocabulary_is_refused_at_the_start_or_when_read_if_it_came_later(tmp_path, monkeypatch):
     prefix = write_pair(tmp_path / "a", [np.ones(100_000, int)])
+    monkeypatch.setattr(indexed, "HASH_WHOLE", 1000)  # so that the edit falls between the fingerprint's excerpts
     source = opened(prefix, vocab_size=300).sources[0]
     put(prefix, 7000, 300)
     with pytest.raises(InputError, match=r"a\.bin: has the token id 300.* 300 tokens"):

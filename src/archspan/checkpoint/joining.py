@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import NamedTuple, cast
 
 from jinja2 import TemplateError
-from transformers import AutoTokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from archspan.errors import InputError
@@ -59,6 +58,8 @@ def taking_parts(template: str) -> str:
 
 @cache
 def _joined(text_json: str, folder: Path | None, tokenizer_name: str, encoder: str) -> Joined:
+    from transformers import AutoTokenizer  # slow to import
+
     text, source = json.loads(text_json), model_folder(encoder, key="model.vision", weights=False)
     vision, files = _encoder_fields(source), tempfile.TemporaryDirectory(prefix="archspan-joined-")
     tokenizer = AutoTokenizer.from_pretrained(model_folder(tokenizer_name, key="model.tokenizer", weights=False))

@@ -9,6 +9,7 @@ import json
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -20,7 +21,7 @@ from archspan.data.cache import cache_folder, fingerprint, remembered
 from archspan.data.convert import Conversion
 from archspan.data.documents import Columns, Conversation, read_documents
 from archspan.data.image_files import BadImage, read_header, stamp
-from archspan.data.images import Imaging
+from archspan.data.images import Grid, Imaging
 from archspan.data.indexed import Indexed
 from archspan.data.progress import progress
 from archspan.data.sample import Image
@@ -55,7 +56,8 @@ class Album:
         stored = remembered(cache / f"{stamps}.headers", partial(self._of_each, read_header)).read_bytes()
         self.fingerprint = fingerprint(imaging.fingerprint, xxhash.xxh3_128_hexdigest(stored))
 
-        sizes, self._sizes = np.unique(np.frombuffer(stored, "<i8").reshape(-1, 3)[:, :2], axis=0, return_inverse=True)
+        self._headers = np.frombuffer(stored, "<i8").reshape(-1, 3)
+        sizes, self._sizes = np.unique(self._headers[:, :2], axis=0, return_inverse=True)
         self._grids = [imaging.grid(height, width) for height, width in sizes.tolist()]  # for each distinct size
         self._runs = {grid: imaging.run(tokenizer, grid) for grid in set(self._grids)}
         added = np.array([len(self._runs[grid].tokens) - 1 for grid in self._grids], np.int64)
@@ -76,11 +78,17 @@ class Album:
             if length + len(run.tokens) > room:
                 stored = stored[:place]
                 break
-            pixels = partial(self._imaging.pixels, self.paths[number], grid, partial(self._where, conversation))
-            images.append(Image(run.spans_from(start + length), pixels))
+            images.append(Image(run.spans_from(start + length), partial(self._pixels, number, grid)))
             parts += [stored[done:place], ~run.tokens]
             done, length = place + 1, length + len(run.tokens)
         return np.concatenate([*parts, stored[done:]])[:room], images
+
+    def _pixels(self, image: int, grid: Grid) -> np.ndarray:
+        pixels = self._imaging.pixels(path := self.paths[image], grid, partial(self._where, int(self._owners[image])))
+        with suppress(BadImage):
+            if list(read_header(path)) == self._headers[image].tolist():
+                return pixels
+        raise self._bad(image, f"the image {path} was changed while this job ran. Restore it, and run again.")
 
     def _paths(self, conversion: Conversion, files: list[int], names: list[str]) -> list[str]:
         root = conversion.data.image_root

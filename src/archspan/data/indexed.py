@@ -11,13 +11,14 @@ import resource
 import shutil
 import struct
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import xxhash
 
-from archspan.data.cache import write_atomically
+from archspan.data.cache import identity, write_atomically
 from archspan.errors import InputError
 
 MAGIC = b"MMIDIDX\0\0"
@@ -49,6 +50,7 @@ class Indexed:
     def __init__(self, prefix: Path) -> None:
         self.path, index_path = self._paths = pair(prefix)
         self._bin, self._idx = _mapped(self.path), _mapped(index_path)
+        self._seen = list(map(identity, self._paths))
         cure = "Copy the pair again, or write it anew with `archspan tokenize`."
         if len(self._idx) < HEADER.size or self._idx[: len(MAGIC)].tobytes() != MAGIC:
             raise InputError(f"{index_path}: doesn't start with the magic number of Megatron's index files. {cure}")
@@ -80,11 +82,24 @@ class Indexed:
         return bisect.bisect_left(range(self.documents), place, key=self.start)
 
     def fingerprint(self) -> str:
-        state = xxhash.xxh3_128(f"{len(self._bin)} {len(self._idx)}".encode())
+        state = xxhash.xxh3_128(" ".join(str(path.stat().st_size) for path in self._paths).encode())
         for path in self._paths:
             for part in _excerpts(path):
                 state.update(part)
         return state.hexdigest()
+
+    def require_unchanged(self, fingerprint: str) -> None:
+        """An edit in place shows through the mapping, and reading past a cut kills the process without a word.
+
+        A file that was replaced or removed stays mapped as it was, and one that was only touched has its fingerprint.
+        """
+        with suppress(FileNotFoundError):
+            now = list(map(identity, self._paths))
+            edited = [path for path, a, b in zip(self._paths, self._seen, now, strict=True) if a[0] == b[0] and a != b]
+            if edited and self.fingerprint() != fingerprint:
+                raise InputError(f"{edited[0]}: was changed while this job read it. Restore it, and run again.")
+            if edited:
+                self._seen = now
 
 
 class IndexedWriter:

@@ -189,7 +189,7 @@ class Opener:
                 raise InputError(f"{location.key}: {indexed.path} is empty. Remove it, or write it anew.")
             end = min(indexed.start(min(rows, indexed.documents)), tokens)
             self.unchecked.append(Stretch(indexed, range(end), str(indexed.path)))
-            parts.append(self._text(indexed, indexed.fingerprint(), end, location))
+            parts.append(replace(self._text(indexed, indexed.fingerprint(), end, location), watched=True))
             rows, tokens = rows - indexed.documents, tokens - end
             if rows <= 0 or tokens <= 0:
                 break

@@ -19,6 +19,7 @@ class TextSource:
     seq_len: int
     isolate: bool
     keep_short: bool  # whether what is left after the last whole sample is a sample too
+    watched: bool = False  # a user's pair, whose own fingerprint `contents` is, rather than one in the cache
 
     @cached_property
     def fingerprint(self) -> str:
@@ -30,6 +31,8 @@ class TextSource:
 
     def __getitem__(self, index: int) -> Sample:
         start = self.start + range(len(self))[index] * self.seq_len
+        if self.watched:
+            self.indexed.require_unchanged(self.contents)
         window = self.indexed.tokens[start : min(start + self.seq_len + 1, self.end)]
         tokens, targets = window[:-1].astype(np.int64), window[1:].astype(np.int64)
         if not self.isolate:

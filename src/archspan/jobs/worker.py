@@ -1,6 +1,7 @@
 """The process of a rank that `spawn` started. Its one argument is the folder through which the two talk."""
 
 import faulthandler
+import gc
 import json
 import os
 import signal
@@ -15,6 +16,7 @@ def main(folder: Path) -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
 
     # These take seconds, in which the parent may die.
+    gc.disable()
     from pkgutil import resolve_name
 
     import torch.distributed as dist
@@ -29,16 +31,20 @@ def main(folder: Path) -> None:
     load_plugins(settings.plugins)
     if rank is None:
         sys.exit("archspan starts its workers itself.")
+    work = resolve_name(job["work"])
+    gc.enable()
     result = as_rank(
         rank,
         settings,
         None,
-        resolve_name(job["work"]),
+        work,
         dist.FileStore(str(folder / "store")),
         lambda error: (folder / "failure.json").write_text(json.dumps([error.status, str(error)])),
     )
     if rank.number == 0:
         (folder / "result.json").write_text(json.dumps(result))
+    gc.collect()  # closes the connections
+    gc.freeze()  # and spares the collections at exit
 
 
 def _end_with_parent() -> None:
