@@ -128,10 +128,7 @@ def test_the_real_smolvlm_has_the_loss_of_transformers_and_learns(assets, tmp_pa
     shutil.copytree(model_folder(SMOLVLM, key="model.path"), folder)
     sizes = json.loads((folder / "preprocessor_config.json").read_text()) | {"size": {"longest_edge": 512}}
     (folder / "preprocessor_config.json").write_text(json.dumps(sizes))  # one tile an image, rather than up to 17
-    rows = json.loads((assets / "data/images/llava.json").read_text())
-    (tmp_path / "rows.json").write_text(json.dumps(rows[:2] + rows[-5:]))  # an image first or last, none, and two
-    run = {"model.path": folder, "data.path": tmp_path / "rows.json", "data.seq_len": 512, "ranks": 1}
-    run["data.image_root"] = assets / "data/images"
+    run = {"model.path": folder, "data.path": assets / "data/images/llava.json", "data.seq_len": 512, "ranks": 1}
     stream = open_inputs(load_settings(None, run)).data
     samples = [stream.stream()[number] for number in range(stream.epoch)]
     assert len(samples) > 1
