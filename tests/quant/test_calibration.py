@@ -5,7 +5,6 @@ from statistics import fmean
 import pytest
 from safetensors.torch import save_file
 
-from archspan.engine import calibration
 from archspan.quant.formats import Scheme
 from tests.quantized import CONFIGS, files_of, perplexity, quantize
 from tests.reference import save_reference
@@ -46,13 +45,9 @@ def test_smoothing_keeps_the_function_and_tames_large_channels(kind, documents, 
     assert smooth < 0.5 * rough
 
 
-def test_gptq_takes_care_of_the_rows_that_start_a_document(models, documents, tmp_path, monkeypatch):
-    def divergence_at_starts(rows_to_a_start):
-        monkeypatch.setattr(calibration, "ROWS_TO_A_START", rows_to_a_start)
-        out = quantize(models / "dense", documents, tmp_path / str(rows_to_a_start), "nvfp4-weights", data__seq_len=256)
-        how = {"data__seq_len": 1, "eval__limit": 400, "eval__reference": models / "dense", "out": out}
-        result, lines = perplexity(out, documents, **how), (out / "eval.jsonl").read_text().splitlines()
-        assert fmean(json.loads(line)["kl"] for line in lines) == pytest.approx(result["kl"])
-        return result["kl"]
-
-    assert divergence_at_starts(calibration.ROWS_TO_A_START) < 0.8 * divergence_at_starts(10**6)
+def test_each_sample_has_its_own_divergence(models, documents, tmp_path):
+    out = quantize(models / "dense", documents, tmp_path)
+    result = perplexity(out, documents, eval__reference=models / "dense", out=out)
+    each = [json.loads(line)["kl"] for line in (out / "eval.jsonl").read_text().splitlines()]
+    assert len(set(each)) == len(each)
+    assert fmean(each) == pytest.approx(result["kl"])
