@@ -41,8 +41,11 @@ CASES = {
 
 
 def planned(words, measure):
-    with contextlib.redirect_stdout(io.StringIO()) as printed, contextlib.suppress(archspan.ArchspanError):
-        archspan.plan(words[0], parse_overrides(words[1:]), measure=measure, as_json=True)
+    try:
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            archspan.plan(words[0], parse_overrides(words[1:]), measure=measure, as_json=True)
+    except archspan.ArchspanError as error:
+        print(error)
     return json.loads(printed.getvalue() or "{}")
 
 

@@ -17,6 +17,7 @@ import torch
 
 from archspan.data.sample import IGNORED, Sample
 from archspan.engine.tower import LanguageModel, Share, Tower
+from archspan.errors import ArchspanError, RunError
 from archspan.parallel.boxes import overlap
 from archspan.parallel.route import Holding, Owners
 from archspan.parallel.world import World
@@ -149,7 +150,7 @@ class Loader:
             before.result().underway.wait(LONGEST_DELAY)
         main, sample = self._towers[-1], cache(lambda slot: read(numbers[slot]))
         own = () if self._replica is None else range(self._replica, len(numbers), main.mesh.dp)
-        shared = self._hosts.share([self._facts(sample(slot)) for slot in own])
+        shared = self._everyones(self._facts(sample(slot)) for slot in own)
         speakers = main.mesh.grid[0, :, 0, 0]
         facts = [shared[speakers[slot % main.mesh.dp]][slot // main.mesh.dp] for slot in range(len(numbers))]
         batch = Batch(sample, facts, main, self._micro_batch)
@@ -158,6 +159,19 @@ class Loader:
         if self._replica is not None:
             batch.lay_out(self._replica)
         return batch
+
+    def _everyones(self, reading: Iterable[Facts]) -> list[list[Facts]]:
+        """If any rank cannot read its samples, the batch fails on all. None waits for one that may never be used."""
+        try:
+            own = list(reading)
+        except Exception as error:
+            told = RunError(f"rank {self._rank} cannot read a sample: {error!r}")
+            self._hosts.share(error if isinstance(error, ArchspanError) else told)
+            raise
+        shared = self._hosts.share(own)
+        for failure in (own for own in shared if isinstance(own, ArchspanError)):
+            raise failure
+        return shared
 
     def _facts(self, sample: Sample) -> Facts:
         spans = {tower.name: tower.spans(sample) for tower in self._towers}
