@@ -104,6 +104,13 @@ def test_pickled_weights_are_refused(server):
         fetched()
 
 
+@pytest.mark.parametrize("index", ["{", "[]", '{"weight_map": []}'])
+def test_a_damaged_index_of_shards_is_named(server, index):
+    server.files[INDEX] = index
+    with pytest.raises(InputError, match=r"model\.path: the index of shards in .* is damaged"):
+        fetched()
+
+
 @pytest.mark.parametrize("request_name", ["GET info", "GET tree", "GET config.json"])
 def test_passing_failures_are_retried(server, request_name):
     server.failures[request_name] = [503, "hang up", 429]

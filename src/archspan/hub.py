@@ -1,4 +1,4 @@
-"""Models and data sets from the Hugging Face hub.
+"""Models, tokenizers and data sets by name, from a folder or the Hugging Face hub.
 
 huggingface_hub retries only some of its requests, and treats a missing repository like a hub that is down. So each
 call goes through `_retried`, and the listing of each repository is kept, which is what lets a job run offline.
@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 from urllib.parse import quote
 
 from filelock import FileLock
@@ -24,6 +24,9 @@ from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import validate_repo_id
 
 from archspan.errors import InputError, RunError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 PAUSES = (1, 2, 4, 8, 16, 32, 60)
 """Seconds between attempts."""
@@ -39,6 +42,7 @@ SMALL_FILES = (
     "added_tokens.json",
     "chat_template.*",
 )
+VOCABULARY_FILES = ("tokenizer.json", "*.model", "vocab.json", "vocab.txt", "tekken.json")
 
 Result = TypeVar("Result")
 log = logging.getLogger(__name__)
@@ -57,6 +61,36 @@ def model_folder(name: str, *, key: str, revision: str | None = None, weights: b
     with ThreadPoolExecutor(8) as pool:
         paths = list(pool.map(repo.download, wanted))
     return paths[0].parents[wanted[0].count("/")]
+
+
+def model_tokenizer(name: str, *, key: str) -> "PreTrainedTokenizerBase":
+    folder = model_folder(name, key=key, weights=False)
+    cure = "Set model.tokenizer to a folder or hub model that has one, or to `bytes`."
+    # From a config.json alone, transformers builds a tokenizer with no vocabulary and says nothing.
+    if not any(any(folder.glob(pattern)) for pattern in VOCABULARY_FILES):
+        raise InputError(f"{key}: {name} holds no tokenizer. {cure}")
+    from transformers import AutoTokenizer  # takes seconds, which mock and indexed data need not wait
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # the tokenizers library raises nothing narrower
+        raise InputError(f"{key}: the tokenizer of {name} doesn't load ({error}). {cure}") from None
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise InputError(f"{key}: the tokenizer of {name} isn't one of the tokenizers library. {cure}")
+    # A processor's template, which transformers doesn't give to the tokenizer.
+    if (path := folder / "chat_template.json").is_file() and not (folder / "chat_template.jinja").is_file():
+        try:
+            tokenizer.chat_template = json.loads(path.read_bytes())["chat_template"]
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            raise InputError(f"{key}: {path} holds no chat template ({error!r}). Mend or remove it.") from None
+    return tokenizer
+
+
+def shard_names(index: Path, key: str) -> list[str]:
+    try:
+        return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"{key}: the index of shards in {index.parent} is damaged ({error!r}).") from None
 
 
 class Repository:
@@ -192,7 +226,7 @@ def _weight_files(repo: Repository) -> list[str]:
     if WEIGHTS in repo.files:
         return [WEIGHTS]
     if WEIGHTS_INDEX in repo.files:
-        return sorted(set(json.loads(repo.download(WEIGHTS_INDEX).read_bytes())["weight_map"].values()))
+        return shard_names(repo.download(WEIGHTS_INDEX), repo.key)
     raise InputError(
         f"{repo.key}: found no {WEIGHTS} for {repo.name}, and pickled weights are never loaded. "
         "Name a revision that has safetensors, or convert the model with transformers' save_pretrained."

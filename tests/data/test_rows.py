@@ -198,3 +198,16 @@ def test_prompts_come_from_lines_or_rows(tmp_path):
     assert prompts[3].messages == chat
     with pytest.raises(InputError, match="line 1: this row has no prompt"):
         read_prompts(DataSettings(path=str(write_jsonl(tmp_path / "a.jsonl", [{"id": 1}]))))
+
+
+def test_a_prompt_follows_its_rows_history(tmp_path):
+    row = {"system": "s", "history": [["q", "a"]], "instruction": "next", "output": "unused"}
+    (prompt,) = read_prompts(DataSettings(path=str(write_jsonl(tmp_path / "a.jsonl", [row]))))
+    turns = [(turn["role"], turn["content"]) for turn in prompt.messages]
+    assert turns == [("system", "s"), ("user", "q"), ("assistant", "a"), ("user", "next")]
+
+
+@pytest.mark.parametrize("column", [{"image": "a.png"}, {"images": ["a.png"]}])
+def test_a_prompt_is_not_asked_without_its_image(tmp_path, column):
+    with pytest.raises(InputError, match="line 1: this row has an image"):
+        read_prompts(DataSettings(path=str(write_jsonl(tmp_path / "a.jsonl", [{"prompt": "What is it?"} | column]))))

@@ -11,7 +11,7 @@ from jinja2 import TemplateError
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from archspan.errors import InputError
-from archspan.hub import model_folder
+from archspan.hub import model_folder, model_tokenizer
 from archspan.models.config import Fields, decoder_of, read_fields
 from archspan.models.vision import Vision
 
@@ -58,31 +58,29 @@ def taking_parts(template: str) -> str:
 
 @cache
 def _joined(text_json: str, folder: Path | None, tokenizer_name: str, encoder: str) -> Joined:
-    from transformers import AutoTokenizer  # slow to import
-
     text, source = json.loads(text_json), model_folder(encoder, key="model.vision", weights=False)
     vision, files = _encoder_fields(source), tempfile.TemporaryDirectory(prefix="archspan-joined-")
-    tokenizer = AutoTokenizer.from_pretrained(model_folder(tokenizer_name, key="model.tokenizer", weights=False))
+    tokenizer = model_tokenizer(tokenizer_name, key="model.tokenizer")
     tokenizer.add_tokens([IMAGE_TOKEN], special_tokens=True)
     if isinstance(tokenizer.chat_template, str):
         tokenizer.chat_template = taking_parts(tokenizer.chat_template)
     tokenizer.save_pretrained(files.name)
 
     language, token = decoder_of(text), tokenizer.convert_tokens_to_ids(IMAGE_TOKEN)
-    vocabulary, summary = language.sizes.vocabulary, vision["model_type"] == ENCODERS["clip"]
+    vocabulary, clip = language.sizes.vocabulary, vision["model_type"] == ENCODERS["clip"]
     fields = {
         "model_type": "llava",
         "text_config": text
         | {"vocab_size": vocabulary if token < vocabulary else (token // ROW_MULTIPLE + 1) * ROW_MULTIPLE},
         "vision_config": vision,
         "image_token_index": token,
-        "vision_feature_select_strategy": "default" if summary else "full",
+        "vision_feature_select_strategy": "default" if clip else "full",  # "default" drops CLIP's class token
         "tie_word_embeddings": language.config.tie_word_embeddings,
     }
     joined = cast(Vision, decoder_of(fields).vision)
     processor = {"processor_class": "LlavaProcessor", "image_token": IMAGE_TOKEN} | joined.processor_fields()
     Path(files.name, "processor_config.json").write_text(json.dumps(processor, indent=2))
-    Path(files.name, "preprocessor_config.json").write_text(json.dumps(_image_processor(source, summary), indent=2))
+    Path(files.name, "preprocessor_config.json").write_text(json.dumps(_image_processor(source, clip), indent=2))
     if folder is not None and (folder / "generation_config.json").is_file():
         shutil.copyfile(folder / "generation_config.json", Path(files.name, "generation_config.json"))
     return Joined(fields | {"image_seq_length": joined.tokens_per_tile}, files)
@@ -98,10 +96,10 @@ def _encoder_fields(folder: Path) -> Fields:
 
 
 def _image_processor(folder: Path, clip: bool) -> Fields:
-    alone, nested = folder / "preprocessor_config.json", folder / "processor_config.json"
-    if alone.is_file():
-        fields = read_fields(alone, "model.vision")
-    elif not (nested.is_file() and (fields := read_fields(nested, "model.vision").get("image_processor", {}))):
+    """As transformers reads it: the processor's own entry wins over a file that an older save left beside it."""
+    paths = folder / "processor_config.json", folder / "preprocessor_config.json"
+    processor, alone = (read_fields(path, "model.vision") if path.is_file() else {} for path in paths)
+    if not (fields := processor.get("image_processor") or alone):
         raise InputError(f"model.vision: {folder} has no preprocessor_config.json. Save its image processor there.")
     fields.pop("feature_extractor_type", None)
     kind = "CLIPImageProcessor" if clip else "SiglipImageProcessor"

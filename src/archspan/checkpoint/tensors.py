@@ -1,6 +1,5 @@
 """Named tensors of which any box can be read, wherever their values come from."""
 
-import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -12,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from archspan.errors import InputError
+from archspan.hub import WEIGHTS, WEIGHTS_INDEX, shard_names
 from archspan.nn.adapter import down_of, up_of
 from archspan.parallel.boxes import Box
 from archspan.parallel.weight import Weight
@@ -149,18 +149,14 @@ class Grown:
 
 def weight_files(folder: Path) -> list[Path]:
     """Those of a Hugging Face model folder."""
-    if (single := folder / "model.safetensors").is_file():
+    if (single := folder / WEIGHTS).is_file():
         return [single]
-    try:
-        index = json.loads((folder / "model.safetensors.index.json").read_bytes())
-        return [folder / name for name in sorted(set(index["weight_map"].values()))]
-    except FileNotFoundError:
-        raise InputError(
-            f"model.path: {folder} has no model.safetensors and no index of shards. Pickled weights are never loaded; "
-            'have transformers save them again, or start from random ones with model.init = "random".'
-        ) from None
-    except (ValueError, KeyError) as error:
-        raise InputError(f"model.path: the index of shards in {folder} is damaged ({error!r}).") from None
+    if (index := folder / WEIGHTS_INDEX).is_file():
+        return [folder / name for name in shard_names(index, "model.path")]
+    raise InputError(
+        f"model.path: {folder} has no {WEIGHTS} and no index of shards. Pickled weights are never loaded; "
+        'have transformers save them again, or start from random ones with model.init = "random".'
+    )
 
 
 def whole_tensors(paths: Sequence[Path]) -> Files:

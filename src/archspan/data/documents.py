@@ -118,7 +118,7 @@ def read_documents(row: Row, columns: Columns, images: bool = False) -> list[Tex
     if "completion" in found and found.keys() & {"prompt", "input"}:
         return [_exchange(found, where, images)]
     if "text" in found:
-        if images and _listed_images(found, where):
+        if images and listed_images(found, where):
             raise InputError(
                 f"{where}: this row has an image and plain text, and only conversations can have images. "
                 "Write it as a conversation, or set data.fields.text to train on the text alone."
@@ -178,6 +178,22 @@ def user_turn(found: dict[str, Any], where: str) -> str:
     return "\n\n".join(part for part in parts if part.strip())
 
 
+def history_turns(found: dict[str, Any], where: str) -> list[Message]:
+    """Alpaca's pairs of a question and its answer, which come before the prompt."""
+    return [
+        {"role": role, "content": content}
+        for earlier in as_list(found.get("history") or [], "history", where)
+        for role, content in zip(("user", "assistant"), as_list(earlier, "each of history", where), strict=False)
+    ]
+
+
+def listed_images(found: dict[str, Any], where: str) -> list[Any]:
+    listed = found.get("image") or found.get("images") or []
+    if isinstance(listed, str) and re.match(r'\[\s*["{\]]', listed):
+        return as_list(listed, "the images", where)
+    return listed if isinstance(listed, list) else [listed]
+
+
 def _part(part: Any, where: str, files: list[str | None] | None) -> str:
     kind = part.get("type") if isinstance(part, dict) else None
     if kind == "text":
@@ -190,13 +206,6 @@ def _part(part: Any, where: str, files: list[str | None] | None) -> str:
     return PART
 
 
-def _listed_images(found: dict[str, Any], where: str) -> list[Any]:
-    listed = found.get("image") or found.get("images") or []
-    if isinstance(listed, str) and re.match(r'\[\s*["{\]]', listed):
-        return as_list(listed, "the images", where)
-    return listed if isinstance(listed, list) else [listed]
-
-
 def _exchange(found: dict[str, Any], where: str, images: bool) -> Conversation:
     """A prompt and its completion, each a string or a list of turns."""
     prompt, completion = found.get("prompt"), found.get("completion")
@@ -204,17 +213,12 @@ def _exchange(found: dict[str, Any], where: str, images: bool) -> Conversation:
         prompt = [{"role": "user", "content": user_turn(found, where)}]
     if not isinstance(completion, list):
         completion = [{"role": "assistant", "content": as_text(completion, "the completion", where)}]
-    history = [
-        {"role": role, "content": content}
-        for earlier in as_list(found.get("history") or [], "history", where)
-        for role, content in zip(("user", "assistant"), as_list(earlier, "each of history", where), strict=False)
-    ]
-    return _conversation(history + prompt, completion, found, where, images)
+    return _conversation(history_turns(found, where) + prompt, completion, found, where, images)
 
 
 def _conversation(given: list[Any], turns: list[Any], found: dict[str, Any], where: str, images: bool) -> Conversation:
     """The assistant's turns among `given` are context only."""
-    if (listed := _listed_images(found, where)) and not images:
+    if (listed := listed_images(found, where)) and not images:
         raise InputError(f"{where}: this conversation has an image, which a language model cannot read.")
     of_parts: list[str | None] = []
     messages = [as_message(turn, where, of_parts if images else None) for turn in given + turns]

@@ -5,7 +5,16 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from archspan.config.data import DataSettings
-from archspan.data.documents import Columns, Message, as_list, as_message, as_text, user_turn
+from archspan.data.documents import (
+    Columns,
+    Message,
+    as_list,
+    as_message,
+    as_text,
+    history_turns,
+    listed_images,
+    user_turn,
+)
 from archspan.data.files import Corpus, find_files
 from archspan.data.locations import only_location
 from archspan.data.rows import Row
@@ -39,13 +48,13 @@ def _prompts(row: Row, columns: Columns) -> list[Prompt]:
     if isinstance(row.value, Iterator):
         return [Prompt(line) for line in "".join(row.value).split("\n") if line.strip()]
     found, where = columns.of(row), row.where
-    if found.get("image"):
+    if listed_images(found, where):
         raise InputError(f"{where}: this row has an image, and a file's prompts are text. Name it in generate.images.")
-    before = (
-        [{"role": "system", "content": as_text(system, "the system prompt", where)}]
-        if (system := found.get("system"))
-        else []
-    )
+    before: list[Message] = []
+    if system := found.get("system"):
+        before.append({"role": "system", "content": as_text(system, "the system prompt", where)})
+    if "prompt" in found:
+        before += (as_message(turn, where) for turn in history_turns(found, where))
     if "prompt" in found and not isinstance(found["prompt"], list):
         prompt = user_turn(found, where)
     elif turns := found.get("prompt") or found.get("messages"):

@@ -1,6 +1,5 @@
 """Tokenizers and chat templates, by the names that settings give them."""
 
-import json
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -8,12 +7,10 @@ from typing import TYPE_CHECKING
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from archspan.errors import InputError
-from archspan.hub import model_folder
+from archspan.hub import model_tokenizer
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
-
-VOCABULARY_FILES = ("tokenizer.json", "*.model", "vocab.json", "vocab.txt", "tekken.json")
 
 BYTES_END = "<|endoftext|>"
 BYTES_TEMPLATE = (
@@ -24,32 +21,9 @@ BYTES_TEMPLATE = (
 )
 
 
-def load_tokenizer(
-    name: str, *, key: str = "model.tokenizer", revision: str | None = None
-) -> "PreTrainedTokenizerBase":
+def load_tokenizer(name: str, *, key: str = "model.tokenizer") -> "PreTrainedTokenizerBase":
     """`name` is a folder, a hub id or `bytes`. Errors name the setting `key`."""
-    if name == "bytes":
-        return _byte_tokenizer()
-    folder = model_folder(name, key=key, revision=revision, weights=False)
-    cure = "Set model.tokenizer to a folder or hub model that has one, or to `bytes`."
-    # From a config.json alone, transformers builds a tokenizer with no vocabulary and says nothing.
-    if not any(any(folder.glob(pattern)) for pattern in VOCABULARY_FILES):
-        raise InputError(f"{key}: {name} holds no tokenizer. {cure}")
-    from transformers import AutoTokenizer  # takes seconds, which mock and indexed data need not wait
-
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # the tokenizers library raises nothing narrower
-        raise InputError(f"{key}: the tokenizer of {name} doesn't load ({error}). {cure}") from None
-    if not hasattr(tokenizer, "backend_tokenizer"):
-        raise InputError(f"{key}: the tokenizer of {name} isn't one of the tokenizers library. {cure}")
-    # A processor's template, which transformers doesn't give to the tokenizer.
-    if (path := folder / "chat_template.json").is_file() and not (folder / "chat_template.jinja").is_file():
-        try:
-            tokenizer.chat_template = json.loads(path.read_bytes())["chat_template"]
-        except (OSError, ValueError, LookupError, TypeError) as error:
-            raise InputError(f"{key}: {path} holds no chat template ({error!r}). Mend or remove it.") from None
-    return tokenizer
+    return _byte_tokenizer() if name == "bytes" else model_tokenizer(name, key=key)
 
 
 def begin_tokens(tokenizer: "PreTrainedTokenizerBase") -> list[int]:
