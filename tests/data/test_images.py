@@ -15,8 +15,9 @@ from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3I
 
 from archspan.config.data import DataSettings
 from archspan.data.images import Imaging
+from archspan.data.locations import absolute_paths
 from archspan.data.sample import IGNORED
-from archspan.data.stream import absolute_paths, open_data
+from archspan.data.stream import open_data
 from archspan.data.tokenizer import load_tokenizer
 from archspan.errors import InputError
 from archspan.hub import model_folder

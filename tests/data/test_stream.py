@@ -11,9 +11,10 @@ from archspan import InputError
 from archspan.config.data import DataSettings
 from archspan.data import cache
 from archspan.data.convert import Conversion
+from archspan.data.locations import absolute_paths
 from archspan.data.sample import IGNORED, Sample
 from archspan.data.sources import SOURCES, Rows
-from archspan.data.stream import absolute_paths, open_data
+from archspan.data.stream import open_data
 from archspan.data.tokenizer import load_tokenizer
 from tests.data.reading import END, all_ids, as_bytes, opened, write_jsonl, write_pair
 

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import archspan
 from archspan.config.data import DataSettings
-from archspan.config.quantize import EvalSettings
+from archspan.config.eval import EvalSettings
 from archspan.data.mmlu import read_subjects
 from archspan.data.questions import samples_of, trees_of
 from archspan.data.tokenizer import load_tokenizer

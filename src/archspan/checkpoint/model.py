@@ -98,7 +98,7 @@ class StoredModel:
             files = _files(origin, key)
             if not (self.decoder.quantization and is_packed(files)):
                 return files
-            (unpacked := Unpacked(self._usually_named(files), self.decoder)).check(self.decoder)
+            (unpacked := Unpacked(self._usually_named(files), self.decoder)).check()
             return unpacked
         if hosts is not None:
             checkpoint.verify(hosts, moments=False)

@@ -12,7 +12,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from archspan.checkpoint.tensors import CPU, Tensors
+from archspan.checkpoint.tensors import CPU, Given, Tensors
 from archspan.errors import InputError
 from archspan.models import Decoder
 from archspan.nn.rounding import Part, scale_box
@@ -50,16 +50,16 @@ class Unpacked:
             for part in self._parts():
                 box = scale_box(matrix, part, self._packing.scheme)
                 self._pieces[box.name].append((module, box, part))
-        layout = packed_layout(decoder, self._packing)
+        self._layout = packed_layout(decoder, self._packing)
         self.shapes: Mapping[str, tuple[int, ...]] = (
-            {name: shape for name, shape in files.shapes.items() if name not in layout}
+            {name: shape for name, shape in files.shapes.items() if name not in self._layout}
             | {name: pieces[0][1].whole for name, pieces in self._pieces.items()}
             | dict.fromkeys(self._caches, (1, 1))
         )
 
-    def check(self, decoder: Decoder) -> None:
+    def check(self) -> None:
         """That the files have what their config says. Without a scale of its own, a cache has 1."""
-        for name, (shape, _) in packed_layout(decoder, self._packing).items():
+        for name, (shape, _) in self._layout.items():
             stored = self._files.shapes.get(name)
             if stored is None and name not in self._caches.values():
                 raise InputError(f"model.path has no tensor {name}, which its quantization_config asks for.")
@@ -130,8 +130,7 @@ class Packed:
         if box.name in self._caches:
             return self._source.read(Box.all_of(self._caches[box.name], (1, 1)), device)
         module, _, last = box.name.rpartition(".")
-        whole = Box.all_of(box.name, box.whole)
-        return whole.select(self._of_module(module)[last].view(whole.shape), box).to(device)
+        return Given({box.name: self._of_module(module)[last]}).read(box, device)
 
     def _pack(self, module: str) -> dict[str, Tensor]:
         box, inputs = self._matrices[module], None

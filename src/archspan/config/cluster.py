@@ -108,8 +108,8 @@ class ClusterSettings(Section):
 
     @model_validator(mode="after")
     def _fit_together(self) -> Self:
-        lines = [name for line in self.setup for name in re.findall(r"\b([A-Z][A-Z0-9_]*)=[\"']?\w", line)]
-        for name in filter(SECRET.search, [*self.env, *lines]):
+        assigned = [name for line in self.setup for name in re.findall(r"\b([A-Z][A-Z0-9_]*)=[\"']?\w", line)]
+        for name in filter(SECRET.search, [*self.env, *assigned]):
             raise ValueError(f"{name} would be written into a script; export it in the shell that submits instead")
         if self.gpu is not None and self.gpu.lower() not in GPUS and not self.figures:
             raise ValueError(f"cluster.gpu = {self.gpu!r} is none of {', '.join(GPUS)}; describe it in cluster.figures")

@@ -1,4 +1,4 @@
-"""Refuses a layout that breaks a rule, and finds the nearest ones that work."""
+"""Searches the layouts that meet the rules: the nearest ones for a refusal to offer, and all for the planner."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -23,13 +23,13 @@ SHARDINGS = (("optimizer", "job"), ("full", "node"), ("full", "job"))
 def check_layout(placement: Placement) -> None:
     if why := broken_rule(placement):
         asked = placement.layout
-        nearest = sorted(valid_layouts(placement), key=lambda layout: _distance(layout, asked))[:3]
+        nearest = sorted(_valid_layouts(placement), key=lambda layout: _distance(layout, asked))[:3]
         offers = "".join(f"\n  {_as_words(layout, asked)}" for layout in nearest)
         cure = f"On {placement.ranks} rank(s), the nearest layouts that work are:{offers}"
         raise InputError(f"{why}. {cure if nearest else 'No layout works; use train.precision=bf16.'}")
 
 
-def valid_layouts(placement: Placement) -> Iterator[LayoutSettings]:
+def _valid_layouts(placement: Placement) -> Iterator[LayoutSettings]:
     """Every split of the ranks that works, with the other choices kept as far as they can be."""
     if teacher_has_a_layout(placement):
         own = placement.layout.teacher.ranks if placement.teacher and placement.language_ranks > 0 else None

@@ -7,8 +7,9 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from archspan.config.cluster import ClusterSettings
 from archspan.config.data import DataSettings
+from archspan.config.eval import EvalSettings
 from archspan.config.generate import DraftSettings, GenerateSettings
-from archspan.config.quantize import EvalSettings, QuantizeSettings
+from archspan.config.quantize import QuantizeSettings
 from archspan.config.section import Section
 from archspan.errors import InputError
 

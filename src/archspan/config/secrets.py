@@ -9,15 +9,11 @@ SHORTEST_SECRET = 8  # HF_HUB_DISABLE_IMPLICIT_TOKEN=1 does not make every 1 a s
 _PLAIN = rf"""[\\"']*(?![/~])[^\s$"'`\\]{{{SHORTEST_SECRET}}}"""  # neither a path nor a variable
 
 
-def secret_values(env: Mapping[str, str]) -> dict[str, str]:
-    return {name: value for name, value in env.items() if SECRET.search(name) and re.match(_PLAIN, value)}
-
-
 def secret_in(text: str, env: Mapping[str, str]) -> str | None:
     """What it is, without its value."""
-    names = [name for name, value in secret_values(env).items() if value in text]
-    names += filter(SECRET.search, re.findall(rf"\b([A-Z][A-Z0-9_]*)={_PLAIN}", text))
-    if names:
-        return f"the value of {names[0]}"
+    names = [name for name, value in env.items() if re.match(_PLAIN, value) and value in text]
+    names += re.findall(rf"\b([A-Z][A-Z0-9_]*)={_PLAIN}", text)
+    if name := next(filter(SECRET.search, names), None):
+        return f"the value of {name}"
     given = rf"{ISSUED}|(?:--(?:token|password|api[-_]key)[ =]|wandb login (?!-)){_PLAIN}"
     return "a key" if re.search(given, text, re.IGNORECASE) else None

@@ -43,7 +43,7 @@ class Place(NamedTuple):
     pieces: int = 0  # that are done of this row
 
 
-def documents(corpus: Corpus, data: DataSettings, images: bool = False) -> Iterator[Text | Conversation]:
+def documents(corpus: Corpus, data: DataSettings, images: bool) -> Iterator[Text | Conversation]:
     columns = Columns(data.fields)
     for row in itertools.islice(corpus.rows(), data.limit):
         yield from read_documents(row, columns, images)

@@ -10,7 +10,7 @@ from pathlib import Path, PurePath
 from typing import NamedTuple, cast
 
 from archspan.config.data import DataSettings
-from archspan.config.quantize import EvalSettings
+from archspan.config.eval import EvalSettings
 from archspan.data.files import HUB, Corpus, Location, files_under, find_files
 from archspan.data.rows import Row, format_of, read_rows
 from archspan.errors import InputError

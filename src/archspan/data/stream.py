@@ -12,7 +12,7 @@ from archspan.data.cache import cache_folder, fingerprint
 from archspan.data.combine import Checked, Joined, split
 from archspan.data.files import Corpus, Location
 from archspan.data.images import Imaging
-from archspan.data.locations import absolute_paths, training_locations
+from archspan.data.locations import training_locations
 from archspan.data.order import Blend, permuted
 from archspan.data.sample import Sample, Source
 from archspan.data.scan import check_ids
@@ -21,8 +21,6 @@ from archspan.errors import InputError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
-
-__all__ = ["Data", "Stream", "absolute_paths", "open_data"]
 
 log = logging.getLogger(__name__)
 

@@ -19,7 +19,8 @@ from archspan.config.nearest import check_layout
 from archspan.config.rules import Placement
 from archspan.config.schema import LENGTH_KEYS, ModelSettings, Precision, Settings
 from archspan.data.images import Imaging
-from archspan.data.stream import Data, absolute_paths, open_data
+from archspan.data.locations import absolute_paths
+from archspan.data.stream import Data, open_data
 from archspan.data.tokenizer import load_tokenizer
 from archspan.engine.objectives import OBJECTIVES
 from archspan.errors import InputError

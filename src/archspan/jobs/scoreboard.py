@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from archspan.config.quantize import EvalSettings
+from archspan.config.eval import EvalSettings
 
 Result = dict[str, Any]
 
