@@ -45,9 +45,10 @@ class Unpacked:
         self._files, self._packing = files, packing_of(decoder)
         self._caches = _cache_names(decoder, self._packing)
         self._pieces: dict[str, list[tuple[str, Box, Part | None]]] = defaultdict(list)
+        parts: list[Part] = ["scales", "overall", *(("inputs",) if "inputs" in self._packing.names else ())]
         for module, matrix in decoder.quantized_matrices.items():
             self._pieces[matrix.name].append((module, matrix, None))
-            for part in self._parts():
+            for part in parts:
                 box = scale_box(matrix, part, self._packing.scheme)
                 self._pieces[box.name].append((module, box, part))
         self._layout = packed_layout(decoder, self._packing)
@@ -96,9 +97,6 @@ class Unpacked:
     def _rows(self, device: torch.device, prefix: str, name: str, rows: range) -> Tensor:
         box = Box.all_of(prefix + name, self._files.shapes[prefix + name])
         return self._files.read(box if len(box.rows) == 1 else box.with_rows(rows.start, rows.stop), device)
-
-    def _parts(self) -> list[Part]:
-        return ["scales", "overall", "inputs"] if "inputs" in self._packing.names else ["scales", "overall"]
 
 
 class Rounded:

@@ -12,7 +12,7 @@ from typing import NamedTuple, cast
 from archspan.config.data import DataSettings
 from archspan.config.eval import EvalSettings
 from archspan.data.files import HUB, Corpus, Location, files_under, find_files
-from archspan.data.rows import Row, format_of, read_rows
+from archspan.data.rows import Row, format_of, read_rows, require_unicode
 from archspan.errors import InputError
 
 ON_THE_HUB = f"{HUB}datasets/cais/mmlu"
@@ -100,13 +100,9 @@ def _rows(path: str, subset: str | None, split: str) -> Iterator[Row]:
                 yield from read_rows(root / name, str(root / name))
     else:
         with tarfile.open(root) as archive:
-            wanted = {*_named_for(archive.getnames(), split)}
+            wanted = {name for name in _named_for(archive.getnames(), split) if name.lower().endswith(".csv")}
             for member in archive:
-                if (
-                    member.name in wanted
-                    and member.name.lower().endswith(".csv")
-                    and (own := archive.extractfile(member))
-                ):
+                if member.name in wanted and (own := archive.extractfile(member)):
                     yield from _csv_rows(own.read(LARGEST_CSV + 1), f"{root}/{member.name}", split)
 
 
@@ -122,10 +118,10 @@ def _csv_rows(content: bytes, name: str, split: str) -> Iterator[Row]:
     if len(content) > LARGEST_CSV:
         raise InputError(f"{name}: is larger than {LARGEST_CSV >> 20} MiB, which no subject of MMLU is.")
     subject, line = PurePath(name).stem.lower().removesuffix(f"_{split}"), 1
+    text = require_unicode(content.decode("utf-8-sig", "surrogateescape"), name, line)
+    delimiter = re.search(r'([,;\t]) *"?[A-Da-d]"?[,;\s]*\Z', text[-1000:])
+    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter[1] if delimiter else ",", strict=True)
     try:
-        text = content.decode("utf-8-sig")
-        delimiter = re.search(r'([,;\t]) *"?[A-Da-d]"?[,;\s]*\Z', text[-1000:])
-        reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter[1] if delimiter else ",", strict=True)
         for cells in reader:
             where, line = f"{name}, line {line}", reader.line_num + 1
             while cells and not cells[-1].strip():
@@ -134,9 +130,6 @@ def _csv_rows(content: bytes, name: str, split: str) -> Iterator[Row]:
                 yield Row(
                     where, {"subject": subject, "question": cells[0], "choices": cells[1:-1], "answer": cells[-1]}
                 )
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{name}, line {line}: this is not valid Unicode text. Save the file as UTF-8.") from None
     except csv.Error as error:
         raise InputError(f"{name}, line {line}: not valid CSV ({error}). Check the row's quotes.") from None
 
