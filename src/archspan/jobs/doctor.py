@@ -22,6 +22,7 @@ from rich.console import Console
 from archspan.config.schema import Settings
 from archspan.errors import InputError, RunError
 from archspan.jobs.launch import launch
+from archspan.jobs.spawn import usable_cores
 from archspan.jobs.transport import check_transport, network_in
 from archspan.kernels.dispatch import is_hopper
 from archspan.kernels.norm import normalized, rms_norm
@@ -83,7 +84,7 @@ def _examined(settings: Settings, world: World) -> Rank:
     facts: dict[str, Any] = {name: _version(name) for name in ("archspan", "python", "torch", "transformers", "triton")}
     facts |= {"C compiler": shutil.which(os.environ.get("CC", "gcc")) or shutil.which("clang") or "none"}
     facts |= {"CUDA": torch.version.cuda or "none", "driver": _driver()}
-    cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+    cores = usable_cores()
     sharing = sum(other == host and bool(theirs & cores) for other, theirs in world.hosts.share((host, cores)))
     facts["cores per rank"], problems = round(len(cores) / sharing, 1), list(_unsupported())
     if device.type == "cuda":

@@ -7,8 +7,11 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from archspan.config.load import as_table
 from archspan.config.schema import Settings
@@ -34,6 +37,8 @@ def spawn(work: str, settings: Settings, ranks: int) -> Any:
                     # In its own session, a rank gets Ctrl-C only from here. It ends when its stdin closes.
                     env = _environment(rank, ranks)
                     workers.append(subprocess.Popen(command, env=env, stdin=subprocess.PIPE, start_new_session=True))
+                    if ranks > len(usable_cores()) and not torch.cuda.is_available():
+                        _take_turns(workers[-1].pid)
                 while None in (statuses := [worker.poll() for worker in workers]) and not any(statuses):
                     time.sleep(0.05)
         finally:
@@ -46,11 +51,21 @@ def spawn(work: str, settings: Settings, ranks: int) -> Any:
         return json.loads((folder / "result.json").read_bytes())
 
 
+def usable_cores() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
+def _take_turns(pid: int) -> None:
+    """Or gloo's socket thread, when it wakes, takes the core from the thread whose lock it wants, and then spins."""
+    with suppress(AttributeError, OSError):  # not every kernel has the policy
+        if os.sched_getscheduler(pid) == os.SCHED_OTHER:  # one that the user chose stays
+            os.sched_setscheduler(pid, os.SCHED_BATCH, os.sched_param(0))  # its threads inherit that
+
+
 def _environment(rank: int, ranks: int) -> dict[str, str]:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     loopback = "lo0" if sys.platform == "darwin" else "lo"  # nothing listens beyond this machine
     defaults = {
-        "OMP_NUM_THREADS": max(1, cores // ranks),
+        "OMP_NUM_THREADS": max(1, len(usable_cores()) // ranks),
         "GLOO_SOCKET_IFNAME": loopback,
         "NCCL_SOCKET_IFNAME": loopback,
     }
