@@ -131,6 +131,7 @@ def test_a_missed_gate_exits_3_with_one_message_and_the_result_written(models, m
     assert finished.stderr.count("eval.min_score = 0.99 is missed") == 1
     assert "Traceback" not in finished.stderr
     assert "college_physics" in finished.stdout
+    assert finished.stdout.count(f"Evaluating {models / 'dense'} on 13 question(s) of MMLU, in ") == 1
     assert json.loads((tmp_path / "eval.json").read_text())["gates"]["min_score"]["passed"] is False
 
 

@@ -1,10 +1,12 @@
 """A disk that is full or protected, and too little GPU memory: one message, and nothing is lost."""
 
 import ctypes
+import json
 import os
 import resource
 import shlex
 import shutil
+import sys
 from functools import partial
 
 import pytest
@@ -13,7 +15,8 @@ import torch
 import archspan
 from archspan.config.load import parse_overrides
 from archspan.nn.linear import Linear
-from tests.jobs.running import assert_identical, assert_same_losses, record
+from tests.jobs.running import ROOT, assert_identical, assert_same_losses, record
+from tests.pool import free_port
 from tests.small import QWEN3, run_settings, saved_steps
 
 VERBS = {
@@ -95,6 +98,27 @@ def test_a_disk_that_fills_up_leaves_the_earlier_model_folder(verb, start, using
     line = message(start(using(verb), verb, before=partial(limit_files_to, 10_000)), 1)
     assert ".safetensors (File too large). Make room" in line
     assert contents(out) == before
+
+
+def test_a_disk_that_fills_up_under_a_servers_answers_keeps_them(start, out, tmp_path):
+    prompts, port, log = [letter * 1000 for letter in "abcde"], free_port(), tmp_path / "requests.log"
+    (tmp_path / "prompts.jsonl").write_text("".join(json.dumps({"prompt": own}) + "\n" for own in prompts))
+    log.touch()
+    command = shlex.join(map(str, [sys.executable, ROOT / "tests/mock_server.py", port, log]))
+    server = {"server": f"http://127.0.0.1:{port}", "server_command": command, "batch": 1}
+    settings = {"data.path": str(tmp_path / "prompts.jsonl"), "out": str(out), "generate": server}
+    job = start(settings, "generate", before=partial(limit_files_to, 10_000))  # generations.jsonl has each text twice
+    assert job.status() == 1
+    assert "Traceback" not in job.stderr
+    assert f"{out} (File too large). Make room" in job.stderr.splitlines()[-1]
+    assert archspan.generate(None, settings) == [own.upper() for own in prompts]
+    assert len(log.read_text().splitlines()) == len(prompts)
+
+
+def test_a_disk_that_fills_up_under_submit_is_named(start, out):
+    job = start(run_settings(out, "mock"), "submit", before=partial(limit_files_to, 5000))  # as the code is copied
+    assert f"{out} (File too large). Make room" in message(job, 1)
+    assert archspan.status(out)["jobs"] == []
 
 
 def refusal_without_room(verb, settings):

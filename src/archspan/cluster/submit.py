@@ -25,7 +25,7 @@ from archspan.config.pipeline import Pipeline, load_pipeline
 from archspan.config.secrets import secret_in
 from archspan.errors import InputError
 from archspan.jobs.lock import locked
-from archspan.jobs.run_folder import writing_to
+from archspan.jobs.shortages import explaining_the_disk, writing_to
 from archspan.submission import RECORD, RESERVED, Job, JobFiles, Submission
 
 # Those of a job in which `submit` itself may run. They would be taken for the new jobs' own, and sbatch's
@@ -60,7 +60,7 @@ def submit(
         (folder / "jobs").mkdir(exist_ok=True)
         if not (folder / RECORD).exists():
             Submission(scheduler=scheduler, jobs=[]).write(folder)
-    with locked(folder):
+    with explaining_the_disk(folder), locked(folder):
         if _at_rest(folder) != (earlier or Submission(scheduler=scheduler, jobs=[])):
             raise InputError(f"out: another `submit` has just written {folder}. Look at its `archspan status`.")
         submission = _write_and_queue(folder, planned, scheduler, dry_run, env)

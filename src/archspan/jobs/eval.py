@@ -20,8 +20,8 @@ from archspan.errors import GateMissed, RunError
 from archspan.jobs.inputs import as_quantized, placed, precision_of
 from archspan.jobs.launch import launch
 from archspan.jobs.progress import counting
-from archspan.jobs.run_folder import writing_to
 from archspan.jobs.scoreboard import gates, missed, show
+from archspan.jobs.shortages import writing_to
 from archspan.jobs.sidecars import as_json
 from archspan.jobs.tasks import TASKS, Task
 from archspan.jobs.teacher import open_teacher, require_no_draft, teacher_weights
@@ -76,6 +76,10 @@ def _eval_on_rank(settings: Settings, world: World, console: Console, inputs: _I
     samples, micro_batch = task.samples(rows, placement)
     changes = {"model.freeze": [*FROZEN.frozen], "lora": None, "train.precision": precision_of(settings)}
     settings = updated(settings, changes | {"train.micro_batch": micro_batch, "optimizer": None})
+    log.info(
+        "Evaluating %s on %s, in %s on %d rank(s).",
+        model.origin.path or "random weights", task.description, settings.train.precision, world.size,
+    )  # fmt: skip
     towers = towers_of(model.decoder, settings, placement, world.device, reference.decoder if reference else None)
     engine = Engine(towers, settings, world)
     engine.load(weights, None, theirs)

@@ -23,6 +23,7 @@ from archspan.jobs.inputs import precision_of
 from archspan.jobs.launch import launch
 from archspan.jobs.progress import counting, messages
 from archspan.jobs.server import Answer, Server
+from archspan.jobs.shortages import explaining_the_disk
 from archspan.jobs.watch import patiently
 from archspan.parallel.world import World
 
@@ -126,11 +127,9 @@ def _from_server(settings: Settings) -> list[str]:
     chats, report = [own.is_turn if options.chat is None else options.chat for own in prompts], counting("prompts")
     if settings.data.chat_template:
         raise InputError("data.chat_template does not reach generate.server, which has its own. Unset it.")
-    with messages(shown=True) as console, server.running() as model:
-        kept, start = (
-            _generations(settings, prompts, [options.server, options.server_command, model]),
-            time.perf_counter(),
-        )
+    with messages(shown=True) as console, explaining_the_disk(settings.out), server.running() as model:
+        kept = _generations(settings, prompts, [options.server, options.server_command, model])
+        start = time.perf_counter()
         found, threads = dict[int, Answer](), ThreadPoolExecutor(options.batch or SERVER_BATCH)
         asked = {
             threads.submit(server.answer, model, prompt, chats[index], (settings.seed + index) % 2**63): index

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from archspan.data.prompts import Prompt
-from archspan.jobs.run_folder import writing_to
 from archspan.jobs.server import Answer
+from archspan.jobs.shortages import writing_to
 from archspan.jobs.sidecars import as_json
 
 PARTIAL = ".partial-generate"

@@ -14,7 +14,7 @@ from archspan.config.schema import Settings
 from archspan.errors import ArchspanError, InputError, SharedInputError
 from archspan.jobs.progress import messages
 from archspan.jobs.rendezvous import choose_device, joined
-from archspan.jobs.shortages import explaining_shortages
+from archspan.jobs.shortages import LESS_MEMORY, explaining_lack_of_memory, explaining_the_disk
 from archspan.jobs.spawn import spawn
 from archspan.jobs.watch import Report, patiently, watched
 from archspan.parallel.world import World
@@ -74,7 +74,8 @@ def _from_here(settings: Settings, prepare: Prepare, work: Work, ranks: int) -> 
 
 def _explained(work: Work, settings: Settings, world: World, console: Console, prepared: Any) -> Any:
     verb = work.__module__.rpartition(".")[2]  # each has a module of its name
-    with explaining_shortages(verb, settings, world):
+    cure = LESS_MEMORY.get(verb, "See what else is using it.")
+    with explaining_the_disk(settings.out), explaining_lack_of_memory(world, lambda: cure):
         return work(settings, world, console, prepared)
 
 

@@ -21,7 +21,7 @@ from archspan.config.schema import Settings
 from archspan.engine.engine import DTYPES
 from archspan.engine.memory import peak_bytes
 from archspan.errors import InputError, RunError
-from archspan.jobs.run_folder import writing_to
+from archspan.jobs.shortages import writing_to
 from archspan.jobs.sidecars import as_json, config_files, tokenizer_files
 from archspan.models.config import with_dtype
 from archspan.models.eagle3 import Draft

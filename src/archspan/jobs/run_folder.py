@@ -5,7 +5,6 @@ import logging
 import os
 import platform
 import sys
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from datetime import UTC, datetime
@@ -21,7 +20,7 @@ from archspan.config.rules import Placement
 from archspan.config.schema import Settings
 from archspan.errors import InputError
 from archspan.jobs.lock import locked
-from archspan.jobs.shortages import NO_ROOM
+from archspan.jobs.shortages import writing_to
 
 log = logging.getLogger(__name__)
 
@@ -146,19 +145,6 @@ def _native_errors_to(path: Path) -> Iterator[None]:
     os.dup2(terminal, 2)
     sys.stderr.close()
     sys.stderr = python
-
-
-@contextmanager
-def writing_to(out: Path) -> Iterator[None]:
-    """Makes the folder. A failure in that, or in the first writes to it, is bad input."""
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryFile(dir=out) as probe:  # a full disk still takes empty files
-            probe.write(b"?")
-        yield
-    except OSError as error:
-        cure = "Make room, or choose" if error.errno in NO_ROOM else "Choose"
-        raise InputError(f"out: cannot write to {out} ({error.strerror}). {cure} another `out`.") from None
 
 
 def _replace(path: Path, text: str) -> None:

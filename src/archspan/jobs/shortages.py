@@ -1,13 +1,14 @@
 """A disk or a GPU that refuses a job is no bug, so it gets one message with a cure, wherever in the job it happens."""
 
 import errno
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import torch
 
-from archspan.config.schema import Settings
-from archspan.errors import RunError
+from archspan.errors import InputError, RunError
 from archspan.parallel.world import World
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -22,14 +23,27 @@ LESS_MEMORY = {
 
 
 @contextmanager
-def explaining_shortages(verb: str, settings: Settings, world: World) -> Iterator[None]:
+def writing_to(out: Path) -> Iterator[None]:
+    """Makes the folder. A failure in that, or in the first writes to it, is bad input."""
     try:
-        with explaining_lack_of_memory(world, lambda: LESS_MEMORY.get(verb, "See what else is using it.")):
-            yield
+        out.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=out) as probe:  # a full disk still takes empty files
+            probe.write(b"?")
+        yield
+    except OSError as error:
+        cure = "Make room, or choose" if error.errno in NO_ROOM else "Choose"
+        raise InputError(f"out: cannot write to {out} ({error.strerror}). {cure} another `out`.") from None
+
+
+@contextmanager
+def explaining_the_disk(out: str | Path | None) -> Iterator[None]:
+    """For the writes that come once the work has begun."""
+    try:
+        yield
     except OSError as error:
         if error.errno not in (*NO_ROOM, *NO_ACCESS):
             raise
-        place = error.filename or f"a file in {settings.out or 'the cache'}"  # a failed write names none
+        place = error.filename or f"a file in {out or 'the cache'}"  # a failed write names none
         cure = "Make room" if error.errno in NO_ROOM else "Mend its permissions"
         raise RunError(f"Cannot use {place} ({error.strerror}). {cure}, and run the same command again.") from None
 

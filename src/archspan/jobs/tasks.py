@@ -34,6 +34,7 @@ class Samples(Protocol):
 
 class Task(Protocol):
     sums: int
+    description: str
 
     def samples(self, rows: int, placement: Placement) -> tuple[Samples, int]:
         """Also how many of them make a pass of about so many rows."""
@@ -48,7 +49,7 @@ class Mmlu:
         self._subjects, self._shots = read_subjects(settings.data, settings.eval), settings.eval.shots
         self._trees = trees_of(self._subjects, tokenizer_of(model), model.decoder.config.max_position_embeddings)
         self._answers = np.array([question.answer for subject in self._subjects for question in subject.questions])
-        self.sums = 4 * len(self._answers)
+        self.sums, self.description = 4 * len(self._answers), f"{len(self._answers):,} question(s) of MMLU"
         parts = (own for stem, branches in self._trees for branch in branches for own in (stem, branch.tokens))
         asked = (branch.asked[:, 1] for tree in self._trees for branch in tree.branches)
         highest = max(int(tokens.max(initial=0)) for tokens in (*parts, *asked))
@@ -92,6 +93,7 @@ class Perplexity:
             raise InputError("data.path has no end. Set eval.limit to a number of samples.")
         self._source, self._seq_len = Joined(data.sources), data.seq_len
         self.sums = min(len(self._source), settings.eval.limit or len(self._source))
+        self.description = f"the perplexity of {self.sums:,} sample(s)"
 
     def __len__(self) -> int:
         return self.sums
