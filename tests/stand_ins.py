@@ -23,7 +23,8 @@ from archspan.config.load import load_settings
 from archspan.data.sources import SOURCES
 from archspan.data.tokenizer import load_tokenizer
 from archspan.engine.objectives import OBJECTIVES
-from archspan.jobs.inputs import open_models, placed
+from archspan.jobs.opening import placed
+from archspan.jobs.training_models import open_models
 from archspan.models import FAMILIES
 from tests.examples import ROOT, examples
 from tests.pictures import save_halves, write_captions

@@ -100,6 +100,27 @@ def test_a_fault_in_the_last_step_is_refused_before_the_first_starts(last, words
     assert not submit.out.exists()
 
 
+@pytest.mark.parametrize(
+    ("first", "verb", "words"),
+    [
+        ("quantize", "quantize", "nvfp4 already"),
+        *(("train", verb, "is a draft") for verb in ("eval", "generate", "quantize")),
+    ],
+)
+def test_a_model_that_a_step_will_make_and_the_next_will_refuse_is_refused_now(
+    first, verb, words, submit, models, documents
+):
+    path = str(models / "dense")
+    drafting = {"teacher": {"path": path}, "train": {"objective": "eagle3", "steps": 1}}
+    steps = [
+        {"name": "a", "verb": first} | (drafting if first == "train" else {"model": {"path": path}}),
+        {"name": "z", "verb": verb, "model": {"path": "{steps.a}"}},
+    ]
+    message = refusal(submit, {"data.path": str(documents), "eval.task": "perplexity"}, steps, dry_run=True)
+    assert message.startswith("steps.z: model.path")
+    assert words in message
+
+
 def test_submitting_again_runs_what_failed_or_changed_and_what_follows_it(submit, tmp_path):
     steps = [running("a"), running("b", f"test -e ready && {COUNT}"), running("c"), running("d", after="a")]
     with pytest.raises(archspan.RunError, match="b failed"):

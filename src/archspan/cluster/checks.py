@@ -7,9 +7,9 @@ from pathlib import Path
 
 from archspan.checkpoint.model import StoredModel, open_finished_model, origin_of
 from archspan.cluster.resources import Resources
+from archspan.config.course import setting
 from archspan.config.load import updated
-from archspan.config.quantize import QuantizeSettings
-from archspan.config.schema import ModelSettings, Settings
+from archspan.config.schema import Settings
 from archspan.data.cache import cache_folder, fingerprint, hash_files
 from archspan.data.files import Corpus, Location
 from archspan.data.indexed import Indexed
@@ -18,11 +18,13 @@ from archspan.data.mmlu import read_subjects
 from archspan.data.sources import Opener
 from archspan.errors import ArchspanError, InputError
 from archspan.hub import model_folder
-from archspan.jobs.inputs import as_quantized, open_models, placed, require_length
+from archspan.jobs.inputs import require_length
+from archspan.jobs.opening import as_quantized, open_to_quantize, open_to_run, placed
 from archspan.jobs.planning import described_gpu, first_choice, gpu_at_hand, planner_of, require_room
 from archspan.jobs.progress import check_trackers
 from archspan.jobs.sidecars import as_json
-from archspan.jobs.teacher import open_draft, open_teacher, require_no_draft
+from archspan.jobs.teacher import open_draft, open_reference
+from archspan.jobs.training_models import open_models
 from archspan.registry import load_plugins
 
 MODELS = {  # by verb: the settings that name one
@@ -116,8 +118,7 @@ class Checks:
 
 def _models(verb: str, settings: Settings) -> dict[str, str]:
     keys = () if verb == "generate" and settings.generate.server else MODELS.get(verb, ())
-    named = {key: getattr(getattr(settings, key.partition(".")[0]), key.partition(".")[2]) for key in keys}
-    return {key: name for key, name in named.items() if name}
+    return {key: str(name) for key in keys if (name := setting(settings, key))}
 
 
 def _fingerprint(key: str, name: str, settings: Settings) -> str:
@@ -148,22 +149,19 @@ def _no_tokenizer() -> None:
 
 
 def _checked(verb: str, settings: Settings, resources: Resources) -> StoredModel:
-    """Returns the model that the job makes."""
+    """Returns the model that the job makes, or else the one that it runs."""
+    if verb == "export":
+        return as_quantized(open_finished_model(settings.model, settings.seed), settings)
     if verb == "train":
         model, other, *_ = open_models(settings)
+        made = model
+    elif verb == "quantize":
+        (model, made), other = open_to_quantize(settings), None
     else:
-        model, other = open_finished_model(settings.model, settings.seed), None
-        made = (
-            model.quantized(settings.quantize or QuantizeSettings())
-            if verb == "quantize"
-            else as_quantized(model, settings)
-        )
-    if verb == "export":
-        return made
-    if verb == "generate":
-        return open_draft(settings.generate.draft, require_no_draft(model)) if settings.generate.draft else model
-    if verb == "eval" and settings.eval.reference:
-        other = open_teacher(ModelSettings(path=settings.eval.reference), "eval.reference", model)
+        made = model = open_to_run(settings)
+        if verb == "generate":
+            return open_draft(settings.generate.draft, model) if settings.generate.draft else model
+        other = open_reference(settings.eval.reference, model)
     here = settings.cluster.scheduler == "local" and resources.gpus == resources.tasks
     gpu = gpu_at_hand() if here else described_gpu(settings.cluster) if resources.gpus else None
     for ranks in reversed(resources.rank_counts):
@@ -171,4 +169,4 @@ def _checked(verb: str, settings: Settings, resources: Resources) -> StoredModel
         if verb == "train" and (gpu or settings.layout.auto):
             planner = planner_of(model, other, settings, placement, gpu or gpu_at_hand())
             (first_choice if settings.layout.auto else require_room)(planner)
-    return model if verb == "train" else made
+    return made

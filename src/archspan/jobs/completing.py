@@ -8,7 +8,7 @@ from typing import Any, cast
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from archspan.checkpoint.model import StoredModel, open_finished_model
+from archspan.checkpoint.model import StoredModel
 from archspan.config.schema import Settings
 from archspan.data.images import Imaging
 from archspan.data.prompts import Prompt
@@ -19,9 +19,9 @@ from archspan.engine.engine import DTYPES
 from archspan.engine.memory import default_slots
 from archspan.engine.resident import Resident
 from archspan.errors import InputError
-from archspan.jobs.inputs import as_quantized, imaging_of, precision_of, tokenizer_of
-from archspan.jobs.server import Answer
-from archspan.jobs.teacher import open_draft, require_no_draft, teacher_weights
+from archspan.jobs.generations import Answer
+from archspan.jobs.opening import imaging_of, open_to_run, precision_of, tokenizer_of
+from archspan.jobs.teacher import open_draft, teacher_weights
 from archspan.models.eagle3 import Draft
 from archspan.parallel.world import World
 
@@ -31,8 +31,7 @@ log = logging.getLogger(__name__)
 class Completing:
     def __init__(self, prompts: Sequence[Prompt], settings: Settings) -> None:
         """Checks all that it is given, and reads no weights."""
-        self.model, options = open_finished_model(settings.model, settings.seed), settings.generate
-        as_quantized(require_no_draft(self.model), settings)
+        self.model, options = open_to_run(settings), settings.generate
         self.draft = open_draft(options.draft, self.model) if options.draft else None
         self._settings, self._tokenizer, imaging = settings, tokenizer_of(self.model), imaging_of(self.model)
         if settings.data.chat_template:

@@ -1,4 +1,4 @@
-"""What training a draft needs beyond any other run: its config, its words, and its target's states on disk."""
+"""What training a draft needs beyond any other run: its words, and its target's states on disk."""
 
 import json
 import logging
@@ -22,7 +22,8 @@ from archspan.engine.engine import DTYPES, Engine, mesh_of
 from archspan.engine.memory import FORWARD_ROWS
 from archspan.engine.states import NAMES, StateWriter, file_of
 from archspan.errors import InputError
-from archspan.jobs.inputs import Inputs, precision_of
+from archspan.jobs.inputs import Inputs
+from archspan.jobs.opening import precision_of
 from archspan.jobs.progress import counting
 from archspan.jobs.sidecars import as_json
 from archspan.models import Decoder

@@ -9,22 +9,22 @@ from typing import Any, NamedTuple
 
 from rich.console import Console
 
-from archspan.checkpoint.model import StoredModel, open_finished_model
+from archspan.checkpoint.model import StoredModel
 from archspan.config.load import as_table, updated
 from archspan.config.rules import Placement
-from archspan.config.schema import ModelSettings, Settings
+from archspan.config.schema import Settings
 from archspan.engine.batch import Batch, in_steps
 from archspan.engine.engine import Engine, towers_of
 from archspan.engine.memory import FORWARD_ROWS, MICROS_PER_STAGE
 from archspan.errors import GateMissed, RunError
-from archspan.jobs.inputs import as_quantized, placed, precision_of
 from archspan.jobs.launch import launch
+from archspan.jobs.opening import open_to_run, placed, precision_of
 from archspan.jobs.progress import counting
 from archspan.jobs.scoreboard import gates, missed, show
 from archspan.jobs.shortages import writing_to
 from archspan.jobs.sidecars import as_json
 from archspan.jobs.tasks import TASKS, Task
-from archspan.jobs.teacher import open_teacher, require_no_draft, teacher_weights
+from archspan.jobs.teacher import open_reference, teacher_weights
 from archspan.jobs.watch import patiently
 from archspan.nn.block import FROZEN
 from archspan.parallel.world import World
@@ -59,9 +59,8 @@ def _prepared(settings: Settings, ranks: int, per_node: int) -> Iterator[_Inputs
 
 
 def _open(settings: Settings, ranks: int, per_node: int) -> _Inputs:
-    model, name = open_finished_model(settings.model, settings.seed), settings.eval.reference
-    as_quantized(require_no_draft(model), settings)
-    reference = open_teacher(ModelSettings(path=name), "eval.reference", model) if name else None
+    model = open_to_run(settings)
+    reference = open_reference(settings.eval.reference, model)
     placement = placed(model, reference, settings, ranks, per_node)
     return _Inputs(model, reference, placement, TASKS[settings.eval.task](model, settings))
 

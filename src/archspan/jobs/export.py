@@ -12,9 +12,9 @@ from archspan.checkpoint.tensors import Tensors
 from archspan.config.schema import Settings
 from archspan.engine.engine import DTYPES
 from archspan.errors import InputError
-from archspan.jobs.inputs import as_quantized
 from archspan.jobs.launch import launch
 from archspan.jobs.model_folder import Plan, claimed, plan_of, write_folder
+from archspan.jobs.opening import as_quantized
 from archspan.jobs.sidecars import as_json, tokenizer_files
 from archspan.parallel.group import Group
 from archspan.parallel.world import World

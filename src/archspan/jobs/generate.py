@@ -18,11 +18,11 @@ from archspan.data.cache import fingerprint
 from archspan.data.prompts import Prompt, read_prompts
 from archspan.errors import GateMissed, InputError
 from archspan.jobs.completing import Completing
-from archspan.jobs.generations import Generations
-from archspan.jobs.inputs import precision_of
+from archspan.jobs.generations import Answer, Generations
 from archspan.jobs.launch import launch
+from archspan.jobs.opening import precision_of
 from archspan.jobs.progress import counting, messages
-from archspan.jobs.server import Answer, Server
+from archspan.jobs.server import Server
 from archspan.jobs.shortages import explaining_the_disk
 from archspan.jobs.watch import patiently
 from archspan.parallel.world import World

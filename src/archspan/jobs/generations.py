@@ -5,14 +5,21 @@ import shutil
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from archspan.data.prompts import Prompt
-from archspan.jobs.server import Answer
 from archspan.jobs.shortages import writing_to
 from archspan.jobs.sidecars import as_json
 
 PARTIAL = ".partial-generate"
+
+
+class Answer(NamedTuple):
+    text: str
+    stopped: bool
+    tokens: int
+    passes: int = 0  # of the model, where those are known
+    reasoning: str | None = None  # that a server has taken out of the text
 
 
 class Generations:

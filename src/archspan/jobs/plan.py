@@ -15,8 +15,8 @@ from archspan.config.schema import LayoutSettings, Settings
 from archspan.data.files import HUB
 from archspan.data.sample import IGNORED
 from archspan.errors import ArchspanError, InputError
-from archspan.jobs.inputs import LazyTokenizer, data_for, open_models, placed
 from archspan.jobs.one_share import measure_share
+from archspan.jobs.opening import LazyTokenizer, data_for, placed
 from archspan.jobs.planning import (
     cure_for_all,
     described_gpu,
@@ -26,6 +26,7 @@ from archspan.jobs.planning import (
     require_room,
     too_large,
 )
+from archspan.jobs.training_models import open_models
 from archspan.planning.memory import GIB
 from archspan.planning.planner import Estimate, Planner
 from archspan.planning.work import Shares

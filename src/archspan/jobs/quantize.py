@@ -10,7 +10,7 @@ from typing import NamedTuple, cast
 
 from rich.console import Console
 
-from archspan.checkpoint.model import StoredModel, open_finished_model
+from archspan.checkpoint.model import StoredModel
 from archspan.checkpoint.quantized import Packed, packing_of
 from archspan.checkpoint.tensors import Tensors
 from archspan.config.quantize import QuantizeSettings
@@ -21,11 +21,10 @@ from archspan.engine.calibration import Calibration
 from archspan.engine.engine import DTYPES
 from archspan.engine.memory import FORWARD_ROWS
 from archspan.errors import InputError
-from archspan.jobs.inputs import LazyTokenizer, data_for, placed, precision_of
 from archspan.jobs.launch import launch
 from archspan.jobs.model_folder import STAGING, claimed, plan_of, write_folder
+from archspan.jobs.opening import LazyTokenizer, data_for, open_to_quantize, placed, precision_of
 from archspan.jobs.progress import counting
-from archspan.jobs.teacher import require_no_draft
 from archspan.jobs.watch import patiently
 from archspan.models import Decoder
 from archspan.parallel.world import World
@@ -75,13 +74,7 @@ def _prepared(settings: Settings, ranks: int, per_node: int) -> Iterator[_Inputs
 
 
 def _open(settings: Settings, ranks: int, per_node: int) -> _Inputs:
-    options, original = settings.quantize or QuantizeSettings(), open_finished_model(settings.model, settings.seed)
-    if original.decoder.quantization:
-        raise InputError(
-            f"model.path is in {original.decoder.quantization.scheme.format} already. Start from the unquantized "
-            "model; `archspan export` with quantize.flavor changes only the files."
-        )
-    quantized = require_no_draft(original).quantized(options)
+    options, (original, quantized) = settings.quantize or QuantizeSettings(), open_to_quantize(settings)
     placed(quantized, None, settings, None, per_node)
     placed(original, None, settings, ranks, per_node)  # calibration cuts no matrix, so the scales' rule does not apply
     if not _needs_data(quantized.decoder, options):

@@ -10,26 +10,19 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from http.client import HTTPException
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
 from archspan.config.generate import GenerateSettings
 from archspan.data.prompts import Prompt
 from archspan.errors import InputError, RunError
+from archspan.jobs.generations import Answer
 from archspan.jobs.signals import on_stop_signals
 
 KEY = "ARCHSPAN_SERVER_KEY"
 PAUSES = (1, 4, 16)  # seconds before each further try
 GRACE_SECONDS = 30
-
-
-class Answer(NamedTuple):
-    text: str
-    stopped: bool
-    tokens: int
-    passes: int = 0  # of the model, where those are known
-    reasoning: str | None = None  # that a server has taken out of the text
 
 
 class Server:

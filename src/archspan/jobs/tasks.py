@@ -18,7 +18,7 @@ from archspan.data.mmlu import LETTERS, read_subjects
 from archspan.data.questions import samples_of, trees_of
 from archspan.data.sample import IGNORED, Sample
 from archspan.errors import InputError
-from archspan.jobs.inputs import LazyTokenizer, data_for, tokenizer_of
+from archspan.jobs.opening import LazyTokenizer, data_for, tokenizer_of
 
 log = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""Opens a second model, whose predictions are compared with the first's token by token."""
+"""Opens a job's second model, and sees that the two fit: a teacher, a reference, or a draft and its target."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -37,6 +37,10 @@ def open_teacher(named: ModelSettings, key: str, student: StoredModel) -> Stored
     return teacher
 
 
+def open_reference(path: str | None, model: StoredModel) -> StoredModel | None:
+    return open_teacher(ModelSettings(path=path), "eval.reference", model) if path else None
+
+
 def new_draft(settings: Settings, target_named: ModelSettings) -> StoredModel:
     """With random weights, for the target in `[teacher]`."""
     with _speaking_of("teacher.path"):
@@ -61,11 +65,7 @@ def check_draft(model: StoredModel, target: StoredModel, key: str) -> None:
             f"{key} is not an EAGLE3 draft. Name one here; a target to train one for goes in teacher.path."
         )
     sizes = target.decoder.sizes
-    if (draft.target_width, draft.sizes.hidden, draft.sizes.vocabulary) != (
-        sizes.hidden,
-        sizes.hidden,
-        sizes.vocabulary,
-    ):
+    if not draft.target_width == draft.sizes.hidden == sizes.hidden or draft.sizes.vocabulary != sizes.vocabulary:
         theirs = f"{draft.sizes.hidden} wide with {draft.sizes.vocabulary:,} tokens"
         raise InputError(f"{key} is a draft for a model {theirs}, not {sizes.hidden} and {sizes.vocabulary:,}.")
     draft.taps(target.decoder)

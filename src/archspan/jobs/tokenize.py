@@ -18,7 +18,7 @@ from archspan.data.scan import Stretch, check_ids
 from archspan.data.sources import Opener
 from archspan.data.tokenizer import load_tokenizer
 from archspan.errors import InputError
-from archspan.jobs.inputs import tokenizer_of
+from archspan.jobs.opening import tokenizer_of
 from archspan.jobs.progress import messages
 
 
