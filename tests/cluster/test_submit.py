@@ -12,8 +12,8 @@ import pytest
 import archspan
 from archspan.cluster.checks import Checks
 from archspan.cluster.search import Search, choose
+from archspan.cluster.steps import plan_jobs
 from archspan.cluster.sweep import Sweep
-from archspan.cluster.tasks import plan_jobs
 from archspan.config.load import overridden, parse_overrides
 from archspan.config.pipeline import load_pipeline
 from archspan.submission import JobFiles

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from archspan.cluster.tasks import Planned
+from archspan.cluster.steps import Planned
 from archspan.errors import InputError
 from archspan.submission import Job, JobFiles, State
 

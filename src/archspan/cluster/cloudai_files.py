@@ -11,7 +11,10 @@ from typing import Any, NamedTuple, NoReturn
 
 from pydantic import TypeAdapter, ValidationError
 
+from archspan.config.load import load_settings
 from archspan.errors import InputError
+
+Choices = dict[str, list[Any]]  # dotted settings, each with one value or those to sweep
 
 OPENED = ("cmd_args", "extra_cmd_args", "extra_env_vars", "global_env_vars")  # a scenario changes these key by key
 
@@ -102,6 +105,22 @@ class Keys:
             return TypeAdapter(kind).validate_python(self.left.pop(key))
         except ValidationError as error:
             self.fail(key, error.errors()[0]["msg"].replace("Input should", "it should"))
+
+    def values(self, key: str, kind: Any) -> list[Any]:
+        """A list is a sweep."""
+        if key not in self.left:
+            return self.take(key, kind, [])
+        values = self.take(key, list[kind]) if isinstance(self.left[key], list) else [self.take(key, kind)]
+        return values or self.fail(key, "the list is empty")
+
+    def checked(self, key: str, setting: str, values: list[Any]) -> list[Any]:
+        """Without repeats. The loader judges them here, where its message can name the user's file."""
+        for value in values:
+            try:
+                load_settings(None, {setting: value})
+            except InputError as error:
+                self.fail(key, str(error).removesuffix("."))
+        return [value for index, value in enumerate(values) if value not in values[:index]]
 
     def below(self, table: str) -> list[str]:
         return [key for key in self.left if key.startswith(f"{table}.")]

@@ -19,7 +19,7 @@ from archspan.cluster.follow import ACTIVE, await_end, show, standings
 from archspan.cluster.frozen import freeze
 from archspan.cluster.script import script_of
 from archspan.cluster.search import POINT, SEARCH
-from archspan.cluster.tasks import Planned, plan_jobs
+from archspan.cluster.steps import Planned, plan_jobs
 from archspan.config.load import Config, read_table
 from archspan.config.pipeline import Pipeline, load_pipeline
 from archspan.config.secrets import secret_in

@@ -58,7 +58,7 @@ class Sweep(Section):
         for key, own in self.values.items():
             if isinstance(own, Span) and not (own.low < own.high and (own.low > 0 or not own.log)):
                 raise InputError(f"sweep.{key}: low must be below high, and above 0 for log.")
-            if isinstance(own, Span) and (self.method == "grid" or is_of_speed(key)):
+            if isinstance(own, Span) and (self.method == "grid" or is_within(key, OF_SPEED)):
                 raise InputError(f'sweep.{key} must be a list. A range is for sweep.method = "optuna", and no layout.')
             if self.method == "optuna" and key.partition(".")[0] in ("cluster", "ranks"):
                 raise InputError(f"sweep.{key}: a search's jobs are queued before their points are chosen. Use a grid.")
@@ -82,10 +82,10 @@ class Sweep(Section):
             raise InputError('sweep.metric = "val_loss" needs data.validation.')
         if self.metric or verb != "train":
             return self.metric or next(iter(known), None)
-        if settings.data.path == "mock" or all(map(is_of_speed, self.values)):
+        if settings.data.path == "mock" or all(is_within(key, OF_SPEED) for key in self.values):
             return SPEEDS[0]
         return "val_loss" if settings.data.validation else "loss"
 
 
-def is_of_speed(key: str) -> bool:
-    return any(f"{key}.".startswith(f"{own}.") for own in OF_SPEED)
+def is_within(key: str, tables: tuple[str, ...]) -> bool:
+    return any(f"{key}.".startswith(f"{table}.") for table in tables)

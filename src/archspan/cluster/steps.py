@@ -10,13 +10,14 @@ from archspan.cluster.checks import Checks
 from archspan.cluster.resources import resources_of
 from archspan.cluster.script import Task
 from archspan.cluster.search import Search
-from archspan.cluster.sweep import SPEEDS, Span, Sweep, is_of_speed
+from archspan.cluster.sweep import OF_SPEED, SPEEDS, Span, Sweep, is_within
 from archspan.config.load import Table, overridden, validated
 from archspan.config.pipeline import Pipeline, Step, flattened
 from archspan.data.cache import fingerprint
 from archspan.errors import InputError
 from archspan.submission import Job, JobFiles
 
+# The settings that change neither a job's result nor its speed.
 NEUTRAL: tuple[str, ...] = ("out", "checkpoint", "log", "timeout_minutes", "allow_tcp", "data.cache", "train.stop_at")
 NEUTRAL += tuple(f"cluster.{key}" for key in ("account", "time", "save_minutes", "max_restarts"))
 SURROUNDINGS = ("cluster.env", "cluster.setup", "cluster.container")  # of a user's command
@@ -73,13 +74,9 @@ def _checked(step: Step, job: Job, table: Table, out: Path, checks: Checks) -> P
 
 def _changes_the_result(key: str, job: Job) -> bool:
     if job.verb == "run":
-        return _is_within(key, SURROUNDINGS)
+        return is_within(key, SURROUNDINGS)
     unused = key != "train.precision" and key.startswith(UNUSED.get(job.verb, OF_TRAINING))
-    return not (unused or _is_within(key, NEUTRAL) or (is_of_speed(key) and job.metric not in SPEEDS))
-
-
-def _is_within(key: str, tables: tuple[str, ...]) -> bool:
-    return any(f"{key}.".startswith(f"{table}.") for table in tables)
+    return not (unused or is_within(key, NEUTRAL) or (is_within(key, OF_SPEED) and job.metric not in SPEEDS))
 
 
 def _of_sweep(step: Step, job: Job, checks: Checks, folder: Path) -> Iterator[Planned]:
