@@ -11,7 +11,7 @@ from pydantic import PositiveInt
 from archspan.cluster.cloudai_files import Choices, Keys, find_test, read
 from archspan.cluster.cloudai_job import allocation_of, credentials_of, environment_of, sbatch_options, variables_in
 from archspan.cluster.cloudai_training import training_of
-from archspan.config.load import Table
+from archspan.config.load import Table, overridden
 from archspan.submission import RESERVED
 
 
@@ -108,16 +108,9 @@ def _in_order(runs: dict[str, list[Table]], waits: dict[str, list[str]], plot: K
 
 
 def _nested(choices: Choices) -> Table:
-    step: Table = {}
-    for setting, values in choices.items():
-        if len(values) > 1:
-            step.setdefault("sweep", {})[setting] = values
-            continue
-        table, (*path, key) = step, setting.split(".")
-        for name in path:
-            table = table.setdefault(name, {})
-        table[key] = values[0]
-    return step
+    sweep = {setting: values for setting, values in choices.items() if len(values) > 1}
+    fixed = {setting: values[0] for setting, values in choices.items() if setting not in sweep}
+    return overridden({}, fixed) | ({"sweep": sweep} if sweep else {})
 
 
 def _as_name(text: str) -> str:
