@@ -19,6 +19,8 @@ from archspan.config.pipeline import load_pipeline
 from archspan.submission import JobFiles
 from tests.cluster.conftest import states
 from tests.jobs.running import record, refusal, wait_until
+from tests.quantized import CONFIGS
+from tests.reference import save_reference
 from tests.small import column, run_settings
 
 TRAINED = {"name": "z", "model": {"path": "{steps.train}"}}
@@ -107,10 +109,9 @@ def test_a_fault_in_the_last_step_is_refused_before_the_first_starts(last, words
         *(("train", verb, "is a draft") for verb in ("eval", "generate", "quantize")),
     ],
 )
-def test_a_model_that_a_step_will_make_and_the_next_will_refuse_is_refused_now(
-    first, verb, words, submit, models, documents
-):
-    path = str(models / "dense")
+def test_a_model_that_the_next_step_cannot_take_is_refused_at_once(first, verb, words, submit, documents, tmp_path):
+    save_reference(tmp_path / "target", CONFIGS["llama"] | {"num_hidden_layers": 8})
+    path = str(tmp_path / "target")
     drafting = {"teacher": {"path": path}, "train": {"objective": "eagle3", "steps": 1}}
     steps = [
         {"name": "a", "verb": first} | (drafting if first == "train" else {"model": {"path": path}}),
