@@ -12,13 +12,15 @@ import pytest
 import archspan
 from archspan.cluster.checks import Checks
 from archspan.cluster.search import Search, choose
+from archspan.cluster.steps import plan_jobs
 from archspan.cluster.sweep import Sweep
-from archspan.cluster.tasks import plan_jobs
 from archspan.config.load import overridden, parse_overrides
 from archspan.config.pipeline import load_pipeline
 from archspan.submission import JobFiles
 from tests.cluster.conftest import states
 from tests.jobs.running import record, refusal, wait_until
+from tests.quantized import CONFIGS
+from tests.reference import save_reference
 from tests.small import column, run_settings
 
 TRAINED = {"name": "z", "model": {"path": "{steps.train}"}}
@@ -98,6 +100,26 @@ def test_a_fault_in_the_last_step_is_refused_before_the_first_starts(last, words
     assert "abc" not in message
     assert "s3cr3t" not in message
     assert not submit.out.exists()
+
+
+@pytest.mark.parametrize(
+    ("first", "verb", "words"),
+    [
+        ("quantize", "quantize", "nvfp4 already"),
+        *(("train", verb, "is a draft") for verb in ("eval", "generate", "quantize")),
+    ],
+)
+def test_a_model_that_the_next_step_cannot_take_is_refused_at_once(first, verb, words, submit, documents, tmp_path):
+    save_reference(tmp_path / "target", CONFIGS["llama"] | {"num_hidden_layers": 8})
+    path = str(tmp_path / "target")
+    drafting = {"teacher": {"path": path}, "train": {"objective": "eagle3", "steps": 1}}
+    steps = [
+        {"name": "a", "verb": first} | (drafting if first == "train" else {"model": {"path": path}}),
+        {"name": "z", "verb": verb, "model": {"path": "{steps.a}"}},
+    ]
+    message = refusal(submit, {"data.path": str(documents), "eval.task": "perplexity"}, steps, dry_run=True)
+    assert message.startswith("steps.z: model.path")
+    assert words in message
 
 
 def test_submitting_again_runs_what_failed_or_changed_and_what_follows_it(submit, tmp_path):
