@@ -32,17 +32,15 @@ PAUSES = (1, 2, 4, 8, 16, 32, 60)
 """Seconds between attempts."""
 
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
+VOCABULARY_FILES = ("tokenizer.json", "*.model", "vocab.json", "vocab.txt", "tekken.json")
 SMALL_FILES = (
     "*config.json",
-    "tokenizer.json",
-    "*.model",
-    "vocab.*",
+    *VOCABULARY_FILES,
     "merges.txt",
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.*",
 )
-VOCABULARY_FILES = ("tokenizer.json", "*.model", "vocab.json", "vocab.txt", "tekken.json")
 
 Result = TypeVar("Result")
 log = logging.getLogger(__name__)

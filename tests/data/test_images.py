@@ -16,6 +16,7 @@ from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3I
 from archspan.config.data import DataSettings
 from archspan.data.images import Imaging
 from archspan.data.locations import absolute_paths
+from archspan.data.prompts import Prompt
 from archspan.data.sample import IGNORED
 from archspan.data.stream import open_data
 from archspan.data.tokenizer import load_tokenizer
@@ -167,7 +168,7 @@ def test_tiles_follow_the_processors_settings_for_any_shape(smolvlm, settings, t
     model = Model(processor, smolvlm.tokenizer, Imaging(tmp_path, "idefics3", 4, processor.image_token_id))
     for height, width in [(1, 1), (3, 3), (2, 150), (150, 2), (32, 32), (33, 64), (65, 31), (97, 96), (100, 75)]:
         path = noise(tmp_path / "a.png", height, width)
-        sample = model.imaging.prompt(model.tokenizer, "See\n<image>\nhere", [str(path)], chat=False)
+        sample = model.imaging.prompt(model.tokenizer, Prompt("See\n<image>\nhere", images=(str(path),)), chat=False)
         ids, pixels = model.expected("See\n<image>\nhere", [path])
         assert sample.tokens.tolist() == ids
         np.testing.assert_array_equal(pixels_of(sample), pixels)
@@ -183,7 +184,7 @@ def test_a_rotated_image_is_tiled_upright_in_every_format(smolvlm, name, tmp_pat
         start = whole.index(b"eXIf") - 4
         end = start + struct.unpack_from(">I", whole, start)[0] + 12
         path.write_bytes(whole[:start] + whole[end:-12] + whole[start:end] + whole[-12:])
-    sample = smolvlm.imaging.prompt(smolvlm.tokenizer, "<image>", [str(path)], chat=False)
+    sample = smolvlm.imaging.prompt(smolvlm.tokenizer, Prompt("<image>", images=(str(path),)), chat=False)
     ids, pixels = smolvlm.expected("<image>", [path])
     assert sample.tokens.tolist() == ids
     np.testing.assert_array_equal(pixels_of(sample), pixels)
@@ -222,16 +223,18 @@ def test_a_language_models_template_gets_strings_and_one_begin_token(content, tm
 @pytest.mark.parametrize("family", ["llava", "smolvlm"])
 def test_a_prompt_is_the_processors(family, request, photos):
     model, path = request.getfixturevalue(family), photos / "coffee_exif_rotated.jpg"
-    sample = model.imaging.prompt(model.tokenizer, "What is it?", [str(path)], chat=True)
+    sample = model.imaging.prompt(model.tokenizer, Prompt("What is it?", images=(str(path),)), chat=True)
     turn = {"role": "user", "content": [IMAGE, text("What is it?")]}
     ids, pixels = model.expected(model.processor.apply_chat_template([turn], add_generation_prompt=True), [path])
     assert sample.tokens.tolist() == ids
     assert sample.targets.tolist() == [IGNORED] * len(ids)
     assert_spans_are_the_image_tokens(sample, model.imaging)
     np.testing.assert_array_equal(pixels_of(sample), pixels)
-    assert model.imaging.prompt(model.tokenizer, "Hi", [], chat=False).tokens.tolist() == model.expected("Hi", [])[0]
+    assert (
+        model.imaging.prompt(model.tokenizer, Prompt("Hi"), chat=False).tokens.tolist() == model.expected("Hi", [])[0]
+    )
     with pytest.raises(InputError, match=r"gone\.png doesn't exist"):
-        model.imaging.prompt(model.tokenizer, "Hi", ["gone.png"], chat=True)
+        model.imaging.prompt(model.tokenizer, Prompt("Hi", images=("gone.png",)), chat=True)
 
 
 def test_truncation_never_cuts_through_an_image(llava, tmp_path):
@@ -335,7 +338,7 @@ def test_paths_start_from_each_files_folder_unless_there_is_a_root(llava, tmp_pa
 def test_an_older_clip_config_loads_and_a_missing_one_is_named(llava, photos, tmp_path):
     def prompt():
         imaging = Imaging(tmp_path, "llava", 4, llava.imaging.image_token_id)
-        return imaging.prompt(llava.tokenizer, "", [str(photos / "cat.jpg")], chat=False)
+        return imaging.prompt(llava.tokenizer, Prompt("", images=(str(photos / "cat.jpg"),)), chat=False)
 
     with pytest.raises(InputError, match=r"preprocessor_config\.json"):
         pixels_of(prompt())

@@ -208,6 +208,14 @@ def test_a_prompt_follows_its_rows_history(tmp_path):
 
 
 @pytest.mark.parametrize("column", [{"image": "a.png"}, {"images": ["a.png"]}])
-def test_a_prompt_is_not_asked_without_its_image(tmp_path, column):
-    with pytest.raises(InputError, match="line 1: this row has an image"):
-        read_prompts(DataSettings(path=str(write_jsonl(tmp_path / "a.jsonl", [{"prompt": "What is it?"} | column]))))
+def test_a_prompt_has_its_image_from_beside_the_file(tmp_path, column):
+    (prompt,) = read_prompts(DataSettings(path=str(write_jsonl(tmp_path / "a.jsonl", [{"prompt": "What?"} | column]))))
+    assert (prompt.text, prompt.images) == ("<image>\nWhat?", (str(tmp_path / "a.png"),))
+
+
+def test_a_prompt_has_its_rows_tools_and_no_image_of_a_later_turn(tmp_path):
+    turns = [{"role": "user", "content": "<image>a"}, {"role": "assistant", "content": "<image>"}]
+    row = {"messages": turns, "images": ["a.png", "b.png"], "tools": [{"name": "look"}]}
+    (prompt,) = read_prompts(DataSettings(path=str(write_jsonl(tmp_path / "a.jsonl", [row])), image_root="/pictures"))
+    assert prompt.images == ("/pictures/a.png",)
+    assert prompt.tools == [{"type": "function", "function": {"name": "look"}}]

@@ -199,7 +199,8 @@ def test_what_would_silently_lose_the_images_is_refused(tmp_path):
         archspan.train, None, run | {"data.path": tmp_path / "rows.jsonl"}
     )
     halves = {key: run[key] for key in ("model.path", "model.vision")}
-    assert "this row has an image" in refusal(archspan.generate, None, halves | {"data.path": run["data.path"]})
+    for blind in ({"model.path": run["model.path"]}, {"generate.server": "http://127.0.0.1:1"}):
+        assert ".png" in refusal(archspan.generate, None, blind | {"data.path": run["data.path"]})
     assert "is empty" in refusal(archspan.generate, None, halves | {"generate.prompt": ""})
     Image.new("I;16", (20, 20), 30000).save(tmp_path / "3.png")
     assert "3.png cannot be read (it has more than 8 bits" in refusal(archspan.train, None, run)

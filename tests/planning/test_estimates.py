@@ -63,6 +63,7 @@ def test_a_teacher_needs_no_weights_to_be_planned_for(tmp_path):
     teaching = {"train.objective": "distill", "teacher.path": tmp_path}
     alone, taught = (archspan.plan(None, settings | own)["given"]["memory_gib"] for own in ({}, teaching))
     assert taught["weights"] > 1.9 * alone["weights"]
+    assert archspan.plan(None, settings | teaching | {"model.path": tmp_path}, measure=True)["measured"]["compute"] > 0
 
 
 @pytest.mark.parametrize(

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from pydantic import PositiveInt
 
-from archspan.cluster.cloudai_files import Choices, Keys, find_test, read
+from archspan.cluster.cloudai_files import Choices, Keys, find_test
 from archspan.cluster.cloudai_job import allocation_of, credentials_of, environment_of, sbatch_options, variables_in
 from archspan.cluster.cloudai_training import training_of
-from archspan.config.load import Table, overridden
+from archspan.config.load import Table, overridden, read_toml
 from archspan.submission import RESERVED
 
 
@@ -26,7 +26,7 @@ def translate(scenario: Path, system: Path, tests_dir: Path | None, overrides: M
     notes: list[str] = []
     secrets: dict[str, str] = {}
     given = [key for key, value in overrides.items() if value is not None]
-    site, plot = Keys(notes, (system, read(system))), Keys(notes, (scenario, read(scenario)))
+    site, plot = Keys(notes, (system, read_toml(system))), Keys(notes, (scenario, read_toml(scenario)))
     site.check_refusals()
     site.take("name", str, "")
     if not (title := plot.take("name", str)).strip(". ") or "/" in title:

@@ -4,14 +4,13 @@ No message quotes a value that could be a token.
 """
 
 import difflib
-import tomllib
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from pydantic import TypeAdapter, ValidationError
 
-from archspan.config.load import load_settings
+from archspan.config.load import load_settings, read_toml
 from archspan.errors import InputError
 
 Choices = dict[str, list[Any]]  # dotted settings, each with one value or those to sweep
@@ -157,19 +156,12 @@ class Keys:
                 raise InputError(f"{self.place(key)} is not a setting of CloudAI's. The nearest one is {nearest}.")
 
 
-def read(file: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(file.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise InputError(f"{file}: not a readable TOML file in UTF-8: {error}") from None
-
-
 def find_test(name: str, folder: Path | None, scenario: Path) -> tuple[Path, dict[str, Any]]:
     """A test goes by the `name` in its file."""
     if folder is None or not folder.is_dir():
         given = "" if folder is None else f" {folder} is not a folder."
         raise InputError(f"{scenario}: test_name = {name!r} needs the folder of its file in --tests-dir.{given}")
-    tests = {file: read(file) for file in sorted(folder.glob("*.toml")) if not file.name.startswith(".")}
+    tests = {file: read_toml(file) for file in sorted(folder.glob("*.toml")) if not file.name.startswith(".")}
     found = [file for file, test in tests.items() if test.get("name") == name]
     if len(found) != 1:
         names = ", ".join(f"{test.get('name')} ({file.name})" for file, test in tests.items()) or "no .toml file"

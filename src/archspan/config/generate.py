@@ -15,7 +15,7 @@ class GenerateSettings(Section):
     max_tokens: PositiveInt = 128
     """New tokens for each prompt."""
     images: tuple[str, ...] = ()
-    """Files that come before each prompt, for a vision-language model."""
+    """Files that come before each prompt that has none of its own, for a vision-language model."""
     temperature: NonNegativeFloat = 0.0
     """0 is greedy."""
     batch: PositiveInt | None = None

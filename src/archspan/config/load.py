@@ -129,7 +129,7 @@ def _accepts(field: FieldInfo, value: Any) -> bool:
 def _read_with_bases(path: Path, children: tuple[Path, ...]) -> Table:
     if path.resolve() in children:
         raise InputError(f"{path}: `base` leads back to this file. Remove the loop.")
-    table = _read(path)
+    table = read_toml(path)
     steps = [own for own in table["steps"] if isinstance(own, dict)] if isinstance(table.get("steps"), list) else []
     for own in (table, *steps):  # what a file names is found beside it
         if isinstance(own.get("cluster"), str):
@@ -144,7 +144,7 @@ def _read_with_bases(path: Path, children: tuple[Path, ...]) -> Table:
     return merged(_read_with_bases(base, (*children, path.resolve())), table)
 
 
-def _read(path: Path) -> Table:
+def read_toml(path: Path) -> Table:
     try:
         return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
@@ -153,7 +153,7 @@ def _read(path: Path) -> Table:
 
 def _read_cluster(path: Path) -> Table:
     """Its keys may stand under `[cluster]`, or alone."""
-    table = _read(path)
+    table = read_toml(path)
     return table["cluster"] if table.keys() == {"cluster"} else table
 
 

@@ -228,11 +228,14 @@ def _conversation(given: list[Any], turns: list[Any], found: dict[str, Any], whe
     learned = [n for n in own if messages[n]["role"] == "assistant" and messages[n].get("weight") != 0]
     if not learned:
         raise InputError(f"{where}: the conversation has no assistant's turn to learn from. Add one or remove the row.")
-    tools = [_function(tool, "a tool", where) for tool in as_list(found.get("tools") or [], "tools", where)]
     files = place_images(messages, of_parts, [image_file(each, where) for each in listed], where) if images else []
     cut_off = found.get("finish_reason") == "length" and learned[-1] == len(messages) - 1
     cut_off &= "tool_calls" not in messages[-1]  # a call that could be read is whole
-    return Conversation(where, messages, learned, tools or None, tuple(files), cut_off)
+    return Conversation(where, messages, learned, tools_of(found, where), tuple(files), cut_off)
+
+
+def tools_of(found: dict[str, Any], where: str) -> list[dict[str, Any]] | None:
+    return [_function(tool, "a tool", where) for tool in as_list(found.get("tools") or [], "tools", where)] or None
 
 
 def _tool_call(call: Any, where: str) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import json
 import math
 import re
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -18,7 +18,7 @@ import numpy as np
 
 from archspan.data.cache import fingerprint
 from archspan.data.image_files import BadImage, decode, read_header
-from archspan.data.marks import as_string, image_file, place_images
+from archspan.data.marks import as_string, place_images
 from archspan.data.sample import IGNORED, Image, Sample
 from archspan.data.template import ChatTemplate
 from archspan.data.tokenizer import begin_tokens
@@ -26,6 +26,8 @@ from archspan.errors import InputError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+    from archspan.data.prompts import Prompt
 
 PROCESSORS = {"llava": ("CLIP", "Siglip", "Llava"), "idefics3": ("Idefics3",)}
 """For each type of model, what the names of its image processors start with."""
@@ -117,22 +119,15 @@ class Imaging:
             )
         return tiles
 
-    def prompt(
-        self,
-        tokenizer: "PreTrainedTokenizerBase",
-        text: str,
-        paths: Sequence[str],
-        chat: bool,
-        before: Sequence[Any] = (),
-    ) -> Sample:
-        """`text` has an `<image>` for each path, or none, and then the images come first."""
+    def prompt(self, tokenizer: "PreTrainedTokenizerBase", prompt: "Prompt", chat: bool) -> Sample:
+        """Its turns have a mark for each of its images, or none, and then the images come first."""
         where, token = "generate.prompt", self.token(tokenizer)
-        turn = {"role": "user", "content": text}
-        files = place_images([turn], [], [str(Path(image_file(path, where)).expanduser()) for path in paths], where)
+        turns = [dict(turn) for turn in prompt.messages[0 if chat else -1 :]]
+        files = place_images(turns, [], list(prompt.images), where)
         if chat:
-            text = ChatTemplate(tokenizer, tokenizer.chat_template, where, token).prompt([*before, turn], where)
+            text = ChatTemplate(tokenizer, tokenizer.chat_template, where, token).prompt(turns, where, prompt.tools)
         else:
-            text = as_string(turn["content"], token)
+            text = as_string(turns[0]["content"], token)
         ids, begin = tokenizer.encode(text, add_special_tokens=False), begin_tokens(tokenizer)
         marked = np.array(ids if ids[: len(begin)] == begin else begin + ids, np.int64)
         places = np.flatnonzero(marked == self.image_token_id).tolist()

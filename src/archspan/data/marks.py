@@ -40,11 +40,15 @@ def part_file(part: dict[str, Any], where: str) -> str | None:
     return None if named is None else image_file(named, where)
 
 
+def marks_in(messages: list[dict[str, Any]]) -> list[str]:
+    return [mark for message in messages for mark in _ANY.findall(message["content"])]
+
+
 def place_images(
     messages: list[dict[str, Any]], of_parts: list[str | None], listed: list[str], where: str
 ) -> list[str]:
     """The file of each mark. Marks that name none take the `listed` ones in order, and are added if there is none."""
-    marks = [mark for message in messages for mark in _ANY.findall(message["content"])]
+    marks = marks_in(messages)
     if listed and not marks and (first := next((turn for turn in messages if turn["role"] == "user"), None)):
         first["content"] = f"{MARK}\n" * len(listed) + first["content"]
         return listed

@@ -11,7 +11,7 @@ import re
 from dataclasses import replace
 from datetime import datetime
 from functools import cache, partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from archspan.data.documents import Conversation, Message
 from archspan.data.marks import PART, as_parts, as_string
@@ -84,9 +84,9 @@ class ChatTemplate:
             added += len(closing)
         return text, spans
 
-    def prompt(self, messages: list[Message], where: str) -> str:
+    def prompt(self, messages: list[Message], where: str, tools: list[dict[str, Any]] | None = None) -> str:
         """The text that the assistant's next turn follows."""
-        return self._render(Conversation(where, messages, [], None), messages, add_generation_prompt=True)
+        return self._render(Conversation(where, messages, [], tools), messages, add_generation_prompt=True)
 
     def _unfinished(self, conversation: Conversation) -> tuple[str, list[tuple[int, int]]]:
         """Ends with the last answer as the model wrote it, which may be in the middle of a thought."""

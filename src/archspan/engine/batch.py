@@ -11,7 +11,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from fractions import Fraction
 from functools import cache
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -168,7 +168,7 @@ class Loader:
             told = RunError(f"rank {self._rank} cannot read a sample: {error!r}")
             self._hosts.share(error if isinstance(error, ArchspanError) else told)
             raise
-        shared = self._hosts.share(own)
+        shared: list[Any] = self._hosts.share(own)
         for failure in (own for own in shared if isinstance(own, ArchspanError)):
             raise failure
         return shared

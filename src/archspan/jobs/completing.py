@@ -39,7 +39,7 @@ class Completing:
         has_template, words = bool(self._tokenizer.chat_template), self.model.decoder.sizes.vocabulary
         self.chats = [own.is_turn and has_template if options.chat is None else options.chat for own in prompts]
         self._samples = [
-            _encode(prompt, self._tokenizer, imaging, options.images, chat, words)
+            _encode(prompt, self._tokenizer, imaging, chat, words)
             for prompt, chat in zip(prompts, self.chats, strict=True)
         ]
         positions = self.model.decoder.config.max_position_embeddings
@@ -87,14 +87,16 @@ def _encode(
     prompt: Prompt,
     tokenizer: PreTrainedTokenizerBase,
     imaging: Imaging | None,
-    images: tuple[str, ...],
     chat: bool,
     vocabulary: int,
 ) -> Sample:
     if imaging is not None:
-        sample = imaging.prompt(tokenizer, prompt.text, images, chat, prompt.before)
-    elif images:
-        raise InputError("generate.images is set, but the model has no image encoder. Unset it.")
+        sample = imaging.prompt(tokenizer, prompt, chat)
+    elif prompt.images:
+        raise InputError(
+            f"A prompt has the image {prompt.images[0]}, but the model has no image encoder. Take it out of "
+            "generate.images or data.path."
+        )
     else:
         sample = _text_prompt(prompt, tokenizer, chat)
     if not len(sample.tokens):
@@ -109,7 +111,7 @@ def _text_prompt(prompt: Prompt, tokenizer: PreTrainedTokenizerBase, chat: bool)
     if chat:
         if not tokenizer.chat_template:
             raise InputError("generate.chat = true, but the model's tokenizer has no chat template. Unset it.")
-        text = tokenizer.apply_chat_template(prompt.messages, add_generation_prompt=True, tokenize=False)
+        text = tokenizer.apply_chat_template(prompt.messages, prompt.tools, add_generation_prompt=True, tokenize=False)
     tokens = np.array(tokenizer.encode(text, add_special_tokens=not chat), np.int64)
     return Sample(tokens, np.full_like(tokens, IGNORED), (len(tokens),))
 

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from rich.console import Console
@@ -15,6 +16,7 @@ from rich.text import Text
 from archspan.config.launcher import launched_rank
 from archspan.config.schema import Settings
 from archspan.data.cache import fingerprint
+from archspan.data.marks import image_file
 from archspan.data.prompts import Prompt, read_prompts
 from archspan.errors import GateMissed, InputError
 from archspan.jobs.completing import Completing
@@ -52,11 +54,17 @@ def generate(settings: Settings) -> list[str]:
 
 
 def _prompts(settings: Settings) -> list[Prompt]:
-    return read_prompts(settings.data) if settings.generate.prompt is None else [Prompt(settings.generate.prompt)]
+    options = settings.generate
+    prompts = read_prompts(settings.data) if options.prompt is None else [Prompt(options.prompt)]
+    return [own if own.images else own._replace(images=_absolute(options.images)) for own in prompts]
+
+
+def _absolute(images: Sequence[str]) -> tuple[str, ...]:
+    return tuple(str(Path(image_file(own, "generate.images")).expanduser().absolute()) for own in images)
 
 
 def _generations(settings: Settings, prompts: Sequence[Prompt], source: object, rank: int = 0) -> Generations:
-    options = settings.generate.model_dump(include={"chat", "max_tokens", "images", "temperature", "draft_tokens"})
+    options = settings.generate.model_dump(include={"chat", "max_tokens", "temperature", "draft_tokens"})
     key = fingerprint([list(own) for own in prompts], options, source, settings.seed, settings.data.chat_template)
     return Generations(settings.out_folder if settings.out else None, key, rank)
 
@@ -125,6 +133,8 @@ def _generate_on_rank(
 def _from_server(settings: Settings) -> list[str]:
     options, prompts, server = settings.generate, _prompts(settings), Server(settings.generate)
     chats, report = [own.is_turn if options.chat is None else options.chat for own in prompts], counting("prompts")
+    for image in (image for own in prompts for image in own.images):
+        raise InputError(f"data.path: the image {image} does not reach generate.server. Unset that, or use text alone.")
     if settings.data.chat_template:
         raise InputError("data.chat_template does not reach generate.server, which has its own. Unset it.")
     with messages(shown=True) as console, explaining_the_disk(settings.out), server.running() as model:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from archspan.data.marks import MARK, PART, as_parts, as_string
 from archspan.data.prompts import Prompt
 from archspan.jobs.shortages import writing_to
 from archspan.jobs.sidecars import as_json
@@ -53,7 +54,12 @@ class Generations:
 
 def _row(prompt: Prompt, answer: Answer) -> dict[str, Any]:
     reasoning = {"reasoning_content": answer.reasoning} if answer.reasoning else {}
-    messages = [*prompt.messages, {"role": "assistant", "content": answer.text} | reasoning]
+    messages = [*map(_as_read, prompt.messages), {"role": "assistant", "content": answer.text} | reasoning]
     reason = "stop" if answer.stopped else "length"
-    row = {"prompt": prompt.text, "text": answer.text, "finish_reason": reason, "messages": messages}
-    return row | ({"category": prompt.category} if prompt.category else {})
+    row = {"prompt": as_string(prompt.text, MARK), "text": answer.text, "finish_reason": reason, "messages": messages}
+    more = {"category": prompt.category, "images": prompt.images, "tools": prompt.tools}
+    return row | {key: value for key, value in more.items() if value}
+
+
+def _as_read(turn: dict[str, Any]) -> dict[str, Any]:
+    return turn | {"content": as_parts(turn["content"])} if PART in turn["content"] else turn

@@ -72,13 +72,13 @@ def require_length(settings: Settings) -> None:
         raise InputError("A run must state its length. Set train.steps, train.epochs or train.tokens.")
 
 
-def open_inputs(settings: Settings, ranks: int | None = None, per_node: int = 1) -> Inputs:
+def open_inputs(settings: Settings, ranks: int | None = None, per_node: int = 1, weightless: bool = False) -> Inputs:
     """With `ranks`, the layout is checked too, and before anything slow."""
     settings = with_absolute_paths(settings)
     resumed = _newest_whole(store_of(settings))[0] if settings.out else None
     if resumed:
         check_same_run(resumed, settings)
-    model, teacher, unquantized, forked = open_models(settings, resumed)
+    model, teacher, unquantized, forked = open_models(settings, resumed, weightless)
     if resumed:
         check_same_teacher(resumed, teacher)
     if settings.layout.auto and ranks:

@@ -68,7 +68,7 @@ def measure_share(settings: Settings, ranks: int, per_node: int, rank: int) -> d
         short = {"out": out, "checkpoint.save": False, "train.steps": WARM_UP + TIMED, "train.stop_at": None}
         short |= {"train.fork": None, "data.validation": None, "data.path": settings.data.path or "mock"}
         short |= {"train.global_batch": _whole_shares(settings, ranks), "optimizer.lr": 0, "optimizer.min_lr": 0}
-        inputs = open_inputs(updated(settings, short | {"optimizer.module_lr": None}), ranks, per_node)
+        inputs = open_inputs(updated(settings, short | {"optimizer.module_lr": None}), ranks, per_node, weightless=True)
         course, lines = resolved_course(inputs), list[Line]()
         gc.collect()  # frees an earlier share
         world = ImaginedWorld(choose_device(0), rank, ranks, per_node)

@@ -54,7 +54,8 @@ class Server:
     def answer(self, model: str, prompt: Prompt, chat: bool, seed: int) -> Answer:
         settings = self._settings
         body = {"model": model, "max_tokens": settings.max_tokens, "temperature": settings.temperature, "seed": seed}
-        asked = {"messages": prompt.messages} if chat else {"prompt": prompt.text}
+        asked: dict[str, Any] = {"messages": prompt.messages} if chat else {"prompt": prompt.text}
+        asked |= {"tools": prompt.tools, "tool_choice": "none"} if chat and prompt.tools else {}  # calls stay text
         reply = self._ask("/v1/chat/completions" if chat else "/v1/completions", body | asked)
         try:
             choice = reply["choices"][0]

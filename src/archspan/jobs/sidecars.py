@@ -7,16 +7,15 @@ from pathlib import Path
 from archspan.checkpoint.joining import taking_parts
 from archspan.checkpoint.model import StoredModel
 from archspan.data.tokenizer import load_chat_template, load_tokenizer
-from archspan.hub import model_folder
+from archspan.hub import VOCABULARY_FILES, model_folder
 from archspan.jobs.inputs import Inputs
 from archspan.quant.description import MODELOPT_FILE
 
 TOKENIZER_FILES = (
     "tokenizer*.json",
-    "tokenizer.model",
+    *VOCABULARY_FILES,
     "special_tokens_map.json",
     "added_tokens.json",
-    "vocab.json",
     "merges.txt",
     "chat_template.*",
     "additional_chat_templates/*.jinja",
