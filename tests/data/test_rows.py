@@ -211,6 +211,8 @@ def test_a_prompt_follows_its_rows_history(tmp_path):
 def test_a_prompt_has_its_image_from_beside_the_file(tmp_path, column):
     (prompt,) = read_prompts(DataSettings(path=str(write_jsonl(tmp_path / "a.jsonl", [{"prompt": "What?"} | column]))))
     assert (prompt.text, prompt.images) == ("<image>\nWhat?", (str(tmp_path / "a.png"),))
+    with pytest.raises(InputError, match="line 1: this row has no prompt"):
+        read_prompts(DataSettings(path=str(write_jsonl(tmp_path / "a.jsonl", [{"query": "What?"} | column]))))
 
 
 def test_a_prompt_has_its_rows_tools_and_no_image_of_a_later_turn(tmp_path):

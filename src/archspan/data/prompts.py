@@ -55,12 +55,12 @@ def _prompts(row: Row, columns: Columns, image_root: Path) -> list[Prompt]:
         return [Prompt(line) for line in "".join(row.value).split("\n") if line.strip()]
     found, where, of_parts = columns.of(row), row.where, list[str | None]()
     turns = [as_message(turn, where, of_parts) for turn in _turns(found, where)]
+    last = max((index for index, turn in enumerate(turns) if turn["role"] == "user"), default=None)
+    if last is None or not turns[last]["content"].strip():
+        raise InputError(f"{where}: this row has no prompt. Remove it, or name its column with data.fields.prompt.")
     listed = [image_file(each, where) for each in listed_images(found, where)]
     files = place_images(turns, of_parts, listed, where) if listed or of_parts else []
-    while turns and turns[-1]["role"] != "user":
-        turns.pop()
-    if not turns or not turns[-1]["content"].strip():
-        raise InputError(f"{where}: this row has no prompt. Remove it, or name its column with data.fields.prompt.")
+    del turns[last + 1 :]
     images = tuple(str((image_root / file).absolute()) for file in files[: len(marks_in(turns))])
     category = row.value.get("category") if isinstance(row.value, dict) else None
     is_turn = any(found.get(column) for column in ("prompt", "messages", "turns"))
