@@ -2,6 +2,7 @@
 
 import shlex
 import shutil
+import threading
 from collections import defaultdict
 from unittest.mock import patch
 
@@ -25,7 +26,8 @@ def samples_seen(settings):
 
     def noted(batch, tower, micro, replica):
         own = share(batch, tower, micro, replica)
-        seen[labels[-1]][micro] = [tuple(sample.tokens.tolist()) for sample in own.samples]
+        if threading.current_thread() is threading.main_thread():  # the loader's lays out the next step
+            seen[labels[-1]][micro] = [tuple(sample.tokens.tolist()) for sample in own.samples]
         return own
 
     with patch.object(Engine, "gradient", labelled), patch.object(Batch, "share", noted):
