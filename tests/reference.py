@@ -14,7 +14,8 @@ from archspan.config.load import load_settings
 from archspan.config.rules import Placement
 from archspan.data.sample import Sample
 from archspan.data.tokenizer import load_tokenizer
-from archspan.engine.engine import Engine, towers_of
+from archspan.engine.engine import Engine
+from archspan.engine.placing import towers_of
 from archspan.jobs.rendezvous import choose_device
 from archspan.parallel.world import World
 from tests.small import whole

@@ -6,7 +6,8 @@ from transformers import AutoModelForCausalLM
 
 import archspan
 from archspan.config.load import load_settings
-from archspan.engine.engine import Engine, towers_of
+from archspan.engine.engine import Engine
+from archspan.engine.placing import towers_of
 from archspan.jobs.inputs import open_inputs
 from archspan.jobs.rendezvous import choose_device
 from archspan.nn import head

@@ -10,7 +10,8 @@ from transformers.models.llama import modeling_llama as llama
 
 import archspan
 from archspan.config.load import load_settings
-from archspan.engine.engine import Engine, towers_of
+from archspan.engine.engine import Engine
+from archspan.engine.placing import towers_of
 from archspan.jobs.drafts import with_drafts_words
 from archspan.jobs.inputs import open_inputs
 from archspan.jobs.rendezvous import choose_device

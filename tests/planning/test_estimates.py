@@ -8,7 +8,8 @@ import torch
 
 import archspan
 from archspan.config.load import load_settings, parse_overrides
-from archspan.engine.engine import Engine, towers_of
+from archspan.engine.engine import Engine
+from archspan.engine.placing import towers_of
 from archspan.jobs.inputs import open_inputs, resolved_course
 from archspan.jobs.one_share import ImaginedWorld
 from archspan.parallel.pipeline import warm_up

@@ -18,8 +18,8 @@ from torch.nn.functional import pad
 from archspan.data.sample import Sample
 from archspan.engine.resident import Resident
 from archspan.nn.cached import Cache, CachedContext, FillingContext
-from archspan.nn.context import sent
 from archspan.parallel.buffer import round_up
+from archspan.parallel.uploads import sent
 
 STEPS_AT_ONCE = {"cuda": 8, "cpu": 1}  # between two looks at the slots, if there are as many of those
 FILL_ROWS = 16384

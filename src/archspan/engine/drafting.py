@@ -13,7 +13,7 @@ from archspan.engine.teacher import Teacher, adopt
 from archspan.engine.tower import ROW_MULTIPLE, LanguageModel, Share
 from archspan.models import Decoder
 from archspan.nn.block import Block, Parts
-from archspan.nn.context import PackedContext, positions_in, sent
+from archspan.nn.context import PackedContext, positions_in
 from archspan.nn.draft import STATES, DraftHead, DraftLayer, Tap
 from archspan.nn.embedding import Embedding, vocabulary_weight
 from archspan.nn.layer import Layer
@@ -21,23 +21,28 @@ from archspan.nn.unrolled import UnrolledContext
 from archspan.parallel.buffer import round_up
 from archspan.parallel.group import Group
 from archspan.parallel.mesh import Mesh
+from archspan.parallel.uploads import sent
 
 DRAFTS_WORDS = "head of the draft's words"  # the target's rows for them
 
 
-def tapped(blocks: Sequence[Block], taps: Sequence[int]) -> list[Block]:
-    layers = [block for block in blocks if isinstance(block, Layer)]
-    before: dict[Block, str] = {layers[index]: name for index, name in zip(taps, STATES, strict=False)}
-    return [own for b in blocks for own in ([Tap(before[b], b.writes["hidden"]), b] if b in before else [b])]
+class Tapped(LanguageModel):
+    """It also gives the inputs of the layers in `taps`."""
+
+    taps: Sequence[int] = ()
+
+    def blocks(self, tp: Group, ep: Group) -> list[Block]:
+        blocks = super().blocks(tp, ep)
+        layers = [block for block in blocks if isinstance(block, Layer)]
+        for index, name in zip(self.taps, STATES, strict=False):
+            blocks.insert(blocks.index(layers[index]), Tap(name, layers[index].writes["hidden"]))
+        return blocks
 
 
-class Target(Teacher):
+class Target(Tapped, Teacher):
     def __init__(self, decoder: Decoder, mesh: Mesh, taps: Sequence[int]) -> None:
         super().__init__(decoder, mesh)
         self.taps = taps
-
-    def blocks(self, tp: Group, ep: Group) -> list[Block]:
-        return tapped(super().blocks(tp, ep), self.taps)
 
 
 class DraftTower(LanguageModel):
@@ -64,10 +69,8 @@ class DraftTower(LanguageModel):
         context = cast(UnrolledContext, super().context(share, cp, device))
         lengths, rows = list(context.lengths), np.arange(share.rows)
         tokens, _, targets, *_ = share.columns
-        last, shift = (
-            rows - positions_in(lengths) + np.repeat(lengths, lengths) - 1,
-            np.arange(len(self._hits))[:, None],
-        )
+        last = rows - positions_in(lengths) + np.repeat(lengths, lengths) - 1
+        shift = np.arange(len(self._hits))[:, None]
         later = np.minimum(rows + 1 + shift, last)
         taught = np.where((rows + 1 + shift <= last) & (targets[later] != IGNORED), later, -1)
         own = np.stack([tokens[later], taught]).reshape(2, len(shift), cp.size, -1)[:, :, cp.index]

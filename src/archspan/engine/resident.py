@@ -1,6 +1,5 @@
 """A whole model on this rank, with its encoder and its draft, for generating."""
 
-from collections.abc import Sequence
 from typing import cast
 
 import torch
@@ -8,28 +7,20 @@ from torch import Tensor
 
 from archspan.checkpoint.tensors import Tensors
 from archspan.data.sample import Sample
-from archspan.engine.drafting import tapped
+from archspan.engine.drafting import Tapped
 from archspan.engine.engine import load_weights
 from archspan.engine.stages import Stage, Stages, Storage
 from archspan.engine.tower import LanguageModel, Share, Tower
 from archspan.engine.vision import VisionTower
 from archspan.models import Decoder
 from archspan.models.eagle3 import Draft
-from archspan.nn.block import FROZEN, Block, Rows
+from archspan.nn.block import FROZEN, Rows
 from archspan.nn.context import Context
 from archspan.nn.draft import DraftHead, DraftLayer
 from archspan.nn.embedding import Embedding
 from archspan.nn.head import Head
-from archspan.parallel.group import Group
 from archspan.parallel.mesh import Mesh
 from archspan.parallel.world import World
-
-
-class _Tapped(LanguageModel):
-    taps: Sequence[int] = ()
-
-    def blocks(self, tp: Group, ep: Group) -> list[Block]:
-        return tapped(super().blocks(tp, ep), self.taps)
 
 
 class Resident:
@@ -41,7 +32,7 @@ class Resident:
         draft: tuple[Draft, Tensors] | None = None,
     ) -> None:  # fmt: skip
         self.dtype, self.device, self.width = dtype, device, decoder.sizes.hidden
-        language, world = _Tapped(decoder, Mesh(), FROZEN), World(device)
+        language, world = Tapped(decoder, Mesh(), FROZEN), World(device)
         towers: list[Tower] = [*([VisionTower(decoder.vision, Mesh())] if decoder.vision else []), language]
         if draft:
             language.taps = draft[0].taps(decoder)

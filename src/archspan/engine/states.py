@@ -19,11 +19,12 @@ from archspan.engine.tower import LanguageModel, Share
 from archspan.errors import InputError
 from archspan.models import Decoder
 from archspan.nn.block import FROZEN, Block, Rows
-from archspan.nn.context import Context, PackedContext, pinned
+from archspan.nn.context import Context, PackedContext
 from archspan.nn.draft import STATES
 from archspan.parallel.collectives import own_rows
 from archspan.parallel.group import Group
 from archspan.parallel.mesh import Mesh
+from archspan.parallel.uploads import pinned
 
 NAMES = (*STATES, "teacher")
 READERS = 4  # threads of a rank

@@ -13,7 +13,7 @@ import torch
 from archspan.data.sample import IGNORED, Sample
 from archspan.models import Decoder
 from archspan.nn.block import Block, Parts
-from archspan.nn.context import Context, PackedContext, positions_in, sent
+from archspan.nn.context import Context, PackedContext, positions_in
 from archspan.nn.forked import Document, ForkedContext
 from archspan.nn.head import Head
 from archspan.nn.layer import Layer
@@ -21,6 +21,7 @@ from archspan.nn.mlp import MLP
 from archspan.parallel.buffer import round_up
 from archspan.parallel.group import Group
 from archspan.parallel.mesh import Mesh
+from archspan.parallel.uploads import sent
 
 if TYPE_CHECKING:
     from archspan.engine.teacher import Teacher

@@ -16,10 +16,10 @@ from archspan.engine.tower import Share, Tower
 from archspan.errors import InputError
 from archspan.models.vision import Vision
 from archspan.nn.block import Block, Parts
-from archspan.nn.context import pinned
 from archspan.nn.vision import TileContext
 from archspan.parallel.group import Group
 from archspan.parallel.mesh import Mesh
+from archspan.parallel.uploads import pinned
 
 MOST_DECODERS = 4  # threads of a rank
 
@@ -64,8 +64,5 @@ class VisionTower(Tower):
 
 
 def _pinned(image: Image, device: torch.device) -> np.ndarray:
-    return (
-        pinned(torch.from_numpy(np.ascontiguousarray(image.pixels())), device).numpy()
-        if device.type == "cuda"
-        else image.pixels()
-    )
+    pixels = image.pixels()
+    return pinned(torch.from_numpy(np.ascontiguousarray(pixels)), device).numpy() if device.type == "cuda" else pixels

@@ -18,8 +18,9 @@ from archspan.data.combine import spread_over
 from archspan.data.sample import IGNORED, Sample
 from archspan.engine.batch import in_steps
 from archspan.engine.drafting import DRAFTS_WORDS, Target
-from archspan.engine.engine import DTYPES, Engine, mesh_of
+from archspan.engine.engine import DTYPES, Engine
 from archspan.engine.memory import FORWARD_ROWS
+from archspan.engine.placing import mesh_of
 from archspan.engine.states import NAMES, StateWriter, file_of
 from archspan.errors import InputError
 from archspan.jobs.inputs import Inputs

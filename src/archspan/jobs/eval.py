@@ -14,8 +14,9 @@ from archspan.config.load import as_table, updated
 from archspan.config.rules import Placement
 from archspan.config.schema import Settings
 from archspan.engine.batch import Batch, in_steps
-from archspan.engine.engine import Engine, towers_of
+from archspan.engine.engine import Engine
 from archspan.engine.memory import FORWARD_ROWS, MICROS_PER_STAGE
+from archspan.engine.placing import towers_of
 from archspan.errors import GateMissed, RunError
 from archspan.jobs.launch import launch
 from archspan.jobs.opening import open_to_run, placed, precision_of
@@ -96,14 +97,12 @@ def _eval_on_rank(settings: Settings, world: World, console: Console, inputs: _I
     engine.loader.close()
     if not (abs(sums) < float("inf")).all():
         raise RunError("The model's predictions are not finite. Evaluate an earlier checkpoint.")
-    result = {"task": settings.eval.task, "model": model.origin.path} | task.result(
-        sums, reference.origin.path if reference else None
-    )
+    result = {"task": settings.eval.task, "model": model.origin.path}
+    result |= task.result(sums, reference.origin.path if reference else None)
     result |= {"tokens": sum(tokens), "seconds": round(time.perf_counter() - start, 2)}
     result |= {"fingerprint": model.origin.fingerprint, "quantized": model.decoder.quantization is not None}
-    result["settings"] = {key: as_table(settings)[key] for key in ("eval", "data")} | {
-        "precision": settings.train.precision
-    }
+    table = as_table(settings)
+    result["settings"] = {"eval": table["eval"], "data": table["data"], "precision": settings.train.precision}
     result["gates"] = gates(result, settings.eval)
     if world.rank == 0:
         show(result, console)

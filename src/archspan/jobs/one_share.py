@@ -10,7 +10,8 @@ from torch import Tensor
 
 from archspan.config.load import updated
 from archspan.config.schema import Settings
-from archspan.engine.engine import Engine, towers_of
+from archspan.engine.engine import Engine
+from archspan.engine.placing import towers_of
 from archspan.errors import InputError, RunError
 from archspan.jobs.inputs import open_inputs, resolved_course
 from archspan.jobs.loop import Loop

@@ -130,9 +130,8 @@ def _ratio(above: np.ndarray, below: np.ndarray) -> tuple[float, float]:
     """Of two sums over the same draws, with its standard error. Either is NaN where the draws say nothing of it."""
     with np.errstate(all="ignore"):
         ratio, count = above.sum() / (total := np.float64(below.sum())), len(above)
-        return float(ratio), float(
-            np.sqrt(((above - ratio * below) ** 2).sum() * count / np.float64(count - 1)) / total
-        )
+        variance = ((above - ratio * below) ** 2).sum() * count / np.float64(count - 1)
+        return float(ratio), float(np.sqrt(variance) / total)
 
 
 def _accuracy(right: np.ndarray) -> Figures:

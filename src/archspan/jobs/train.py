@@ -19,7 +19,8 @@ from archspan.checkpoint.tensors import Overlaid, Tensors
 from archspan.config.course import Course
 from archspan.config.load import updated
 from archspan.config.schema import Settings
-from archspan.engine.engine import Engine, towers_of
+from archspan.engine.engine import Engine
+from archspan.engine.placing import towers_of
 from archspan.errors import InputError
 from archspan.jobs.drafts import check_states, with_drafts_words, write_states
 from archspan.jobs.inputs import Inputs, open_inputs, require_length, resolved_course, store_of, verified

@@ -120,11 +120,9 @@ class Decoder:
     @property
     def architecture(self) -> str:
         """The name by which servers find the model's code."""
-        return (
-            self.vision.architecture
-            if self.vision
-            else type(self.config).__name__.removesuffix("Config") + "ForCausalLM"
-        )
+        if self.vision:
+            return self.vision.architecture
+        return type(self.config).__name__.removesuffix("Config") + "ForCausalLM"
 
     def attention_options(self, layer: int) -> dict[str, Any]:
         """Keyword arguments of `Attention`."""
@@ -196,7 +194,9 @@ class Decoder:
         """The adapter's tensors that PEFT would drop or refuse. It takes an expert's last matrix, or all three."""
         of_experts = [name for name in adapted if ".experts." in name]
         kinds = {name.split(".")[-3] for name in of_experts}
-        return adapted if self.vision else [] if len(kinds) == 3 or kinds <= {"down_proj", "w2"} else of_experts
+        if self.vision:
+            return adapted
+        return [] if len(kinds) == 3 or kinds <= {"down_proj", "w2"} else of_experts
 
     def stored_name(self, name: str) -> str:
         return self.vision.language_name(name) if self.vision else name

@@ -43,10 +43,8 @@ class Llava(Vision):
 
     def projector(self, parts: Parts) -> Projector:
         config, width, tokens = self.config, self.projector_width, self.tokens_per_tile
-        names, widths = (
-            ("multi_modal_projector.linear_1", "multi_modal_projector.linear_2"),
-            (self.own.hidden_size, width, width),
-        )
+        names = ("multi_modal_projector.linear_1", "multi_modal_projector.linear_2")
+        widths = (self.own.hidden_size, width, width)
         mlp = PlainMLP(
             names, widths, activations()[config.projector_hidden_act], parts, self.std, config.multimodal_projector_bias
         )

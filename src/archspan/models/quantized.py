@@ -80,10 +80,8 @@ def _chosen(decoder: "Decoder", settings: QuantizeSettings) -> Quantization:
         matching = {own for own in settings.skip for name in names if _matches(name, own)}
         unused -= matching
         taken |= {} if matching else fused
-    others, every = (
-        _other_modules(decoder, taken),
-        [box.name for weight in decoder.every_weight() for box in weight.boxes],
-    )
+    others = _other_modules(decoder, taken)
+    every = [box.name for weight in decoder.every_weight() for box in weight.boxes]
     for pattern in sorted(own for own in unused if not any(_matches(name, own) for name in [*others, *every])):
         raise InputError(f"quantize.skip: no layer matches {pattern!r}. Their names are like {[*taken, *others][0]}.")
     if not taken:

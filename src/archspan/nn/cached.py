@@ -12,9 +12,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from archspan.kernels.cached import cached_attention
-from archspan.nn.context import Context, PackedContext, positions_in, sent
+from archspan.nn.context import Context, PackedContext, positions_in
 from archspan.nn.recurrence import Past, Recurrence
 from archspan.parallel.group import Group
+from archspan.parallel.uploads import sent
 
 
 @dataclass
@@ -58,10 +59,8 @@ class FillingContext(Context):
         each = (own.split(self._lengths) for own in (xbc, dt, self.positions))
         for slot, (rows, steps, positions) in zip(self._slots, zip(*each, strict=True), strict=True):
             y, past = recurrence.after(None, rows, steps, positions)
-            kept.rows[slot], kept.state[slot] = (
-                pad(past.rows, (0, 0, kept.rows.shape[1] - len(past.rows), 0)),
-                past.state,
-            )
+            kept.rows[slot] = pad(past.rows, (0, 0, kept.rows.shape[1] - len(past.rows), 0))
+            kept.state[slot] = past.state
             outputs.append(y)
         return torch.cat(outputs)
 

@@ -20,6 +20,7 @@ from archspan.nn.recompute import Recomputation
 from archspan.nn.recurrence import Recurrence
 from archspan.parallel.collectives import heads_to_rows, rows_to_heads
 from archspan.parallel.group import Group
+from archspan.parallel.uploads import sent
 
 LONGEST_COARSE_SUM = 16384  # keys; rounding each tile's part to bf16 then costs 1%, where the cast to FP8 costs 3%
 
@@ -143,21 +144,6 @@ def _fuses(q: Tensor) -> bool:
 def positions_in(lengths: Sequence[int]) -> np.ndarray:
     """Each row's place in its document."""
     return np.arange(sum(lengths)) - np.repeat(np.cumsum(lengths) - lengths, lengths)
-
-
-def pinned(tensor: Tensor, device: torch.device) -> Tensor:
-    """In any thread, so that the main one has only to queue the copy to that GPU."""
-    with torch.cuda.device(device):
-        copy = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
-    # PyTorch's own copy would start a team on all cores from each thread, and starve the one that launches kernels.
-    np.copyto(copy.view(torch.uint8).numpy(), tensor.contiguous().view(torch.uint8).numpy())
-    return copy
-
-
-def sent(array: np.ndarray, device: torch.device) -> Tensor:
-    """Without waiting for the device."""
-    tensor = torch.from_numpy(np.ascontiguousarray(array))
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 class _Attend(torch.autograd.Function):

@@ -125,10 +125,8 @@ class DraftHead(Head):
 
     def taught(self, ours: Scored, chunk: Chunk) -> tuple[Scored, Tensor] | tuple[None, None]:
         theirs, divergence = cast(tuple[Scored, Tensor], super().taught(ours, chunk))
-        same, counted = (
-            self._best(ours.logits) == self._theirs[1][chunk.taught],
-            (chunk.targets >= 0) & (self.tp.index == 0),
-        )
+        same = self._best(ours.logits) == self._theirs[1][chunk.taught]
+        counted = (chunk.targets >= 0) & (self.tp.index == 0)
         self._hits += torch.stack([(same & counted).sum(), counted.sum()])
         return theirs, divergence
 

@@ -11,9 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from archspan.nn.context import PackedContext, ragged_attention, sent
+from archspan.nn.context import PackedContext, ragged_attention
 from archspan.nn.recurrence import Recurrence
 from archspan.parallel.group import Group
+from archspan.parallel.uploads import sent
 
 
 class Document(NamedTuple):

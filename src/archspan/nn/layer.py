@@ -45,14 +45,12 @@ class Layer(Block):
                 hidden, branch = (x if x is None else x.index_select(0, counted) for x in (hidden, branch))  # type: ignore[assignment]
                 fp8_branch = False
             normed, hidden = norm(hidden, branch, context, mixer.fp8_input, fp8_branch)
-            branch, fp8_branch = (
-                times(mixer(normed, context), self.multiplier),
-                mixer.fp8_gradient and self.multiplier == 1,
-            )
+            branch = times(mixer(normed, context), self.multiplier)
+            fp8_branch = mixer.fp8_gradient and self.multiplier == 1
         hidden = hidden + branch  # type: ignore[operator]
-        return {
-            "hidden": hidden if counted is None else torch.zeros_like(rows["hidden"]).index_copy_(0, counted, hidden)
-        }
+        if counted is not None:
+            hidden = torch.zeros_like(rows["hidden"]).index_copy_(0, counted, hidden)
+        return {"hidden": hidden}
 
     def kept(self, size: int, operand: int, tp: int) -> Kept:
         width = self.writes["hidden"]

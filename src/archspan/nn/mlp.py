@@ -45,10 +45,8 @@ class MLP(Mixer):
         if weights is not None and self.last.rounding is not None:  # a server rounds the rows before it weights them
             return (self(x, context, segments) * weights[:, None]).to(x.dtype)
         wide, how = self.first(x, context, segments), (self.gated, self.fp8_input)
-        inner, kept = (
-            _Activate.apply(wide, weights, *how),
-            (wide.detach(), None if weights is None else weights.detach()),
-        )
+        inner = _Activate.apply(wide, weights, *how)
+        kept = (wide.detach(), None if weights is None else weights.detach())
         context.recomputable([inner], lambda: [activate(*kept, *how)])
         return self.last(inner, context, segments)
 

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from archspan.kernels.attention import Reach, attention, attention_backward, reach
 from archspan.kernels.unrolled import join_later, join_later_backward
-from archspan.nn.context import PackedContext, has_own_attention, sent
+from archspan.nn.context import PackedContext, has_own_attention
+from archspan.parallel.uploads import sent
 
 
 class UnrolledContext(PackedContext):

@@ -171,13 +171,8 @@ class Projector(Block):
     ) -> None:
         """`arrange` takes [n, P, H] to [n, tokens, width of the features]."""
         super().__init__()
-        self.norm, self.arrange, self.project, self.tp, self.writes = (
-            norm,
-            arrange,
-            project,
-            parts.tp,
-            {"vision": width},
-        )
+        self.norm, self.arrange, self.project = norm, arrange, project
+        self.tp, self.writes = parts.tp, {"vision": width}
 
     def forward(self, rows: Rows, context: TileContext) -> Rows:  # type: ignore[override]
         hidden = rows["hidden"] if self.norm is None else self.norm(rows["hidden"])[0]

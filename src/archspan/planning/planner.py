@@ -13,8 +13,8 @@ from archspan.config.cluster import Gpu
 from archspan.config.nearest import every_layout
 from archspan.config.rules import Placement
 from archspan.config.schema import LayoutSettings, Settings
-from archspan.engine.engine import towers_of
 from archspan.engine.memory import MICROS_PER_STAGE
+from archspan.engine.placing import towers_of
 from archspan.engine.tower import Tower
 from archspan.models import Decoder
 from archspan.parallel.mesh import Mesh

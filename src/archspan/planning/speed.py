@@ -63,10 +63,8 @@ def _pass(load: Load, work: Work, gpu: Gpu) -> np.ndarray:
     plain, bandwidth = gpu.bf16_tflops * 1e12 / (1 if size == 2 else 16), MEMORY * gpu.memory_gb_s * 1e9
     fp8 = (gpu.fp8_tflops or gpu.bf16_tflops) * 1e12
     shares, of_experts = work.shares, fp8 if own.in_fp8.any() else plain
-    rows, attended = (
-        work.rows(load) * (shares.in_images if load.is_encoder else 1),
-        1 if load.is_encoder else shares.attended,
-    )
+    rows = work.rows(load) * (shares.in_images if load.is_encoder else 1)
+    attended = 1 if load.is_encoder else shares.attended
     head = rows * row.head_flops * shares.learned / MATMUL / (fp8 if work.fp8_head else plain)
     arithmetic = head + rows * (row.fp8_flops / fp8 + row.plain_flops / plain) / MATMUL
     arithmetic += rows * row.expert_flops / of_experts / GROUPED
