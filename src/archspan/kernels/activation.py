@@ -31,9 +31,8 @@ def activate_backward(
     if not gated:
         return stored(upstream * 2 * x.float().relu(), x.dtype, fp8), grad_weights
     gate, up = x.float().chunk(2, 1)
-    sigmoid = torch.sigmoid(gate)
-    grad_gate = upstream * up * sigmoid * (1 + gate * (1 - sigmoid))
-    return stored(torch.cat([grad_gate, upstream * (gate * sigmoid)], 1), x.dtype, fp8), grad_weights
+    grads = torch.ops.aten.silu_backward(upstream * up, gate), torch.nn.functional.silu(gate).mul_(upstream)
+    return stored(torch.cat(grads, 1), x.dtype, fp8), grad_weights
 
 
 @kernel
@@ -48,4 +47,4 @@ def _activated(x: Tensor, gated: bool) -> Tensor:
     if not gated:
         return x.relu().square()
     gate, up = x.chunk(2, 1)
-    return torch.nn.functional.silu(gate) * up
+    return torch.nn.functional.silu(gate).mul_(up)

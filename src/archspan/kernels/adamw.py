@@ -8,6 +8,8 @@ from torch import Tensor
 from archspan.kernels.dispatch import kernel
 from archspan.kernels.noise import Noise, round_stochastically
 
+WIDENED = 2**17  # elements at a time, so that their copy in fp64 stays in the cache
+
 
 class AdamStep(NamedTuple):
     clip: Tensor  # multiplies the gradient; where it is NaN, nothing is updated
@@ -21,7 +23,8 @@ class AdamStep(NamedTuple):
 
 @kernel
 def sum_of_squares(flat: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(flat, dtype=torch.float64).square()
+    parts = [torch.linalg.vector_norm(part, dtype=torch.float64) for part in flat.split(WIDENED)]
+    return torch.stack(parts).square().sum()
 
 
 @kernel
@@ -32,10 +35,10 @@ def adamw(
     if step.clip.isnan():
         return
     clipped = grad.float() * step.clip
-    new_mean = mean.float().lerp(clipped, 1 - step.beta1)
-    new_square = square.float().lerp(clipped.square_(), 1 - step.beta2)
-    new_master = master.float() * step.keep
-    new_master.addcdiv_(new_mean, (new_square * step.correction).sqrt_().add_(step.eps), value=-step.size)
+    new_mean = mean.float().lerp_(clipped, 1 - step.beta1)  # in fp32 that is `mean` itself
+    new_square = square.float().lerp_(clipped.square_(), 1 - step.beta2)
+    divisor = torch.mul(new_square, step.correction, out=clipped).sqrt_().add_(step.eps)
+    new_master = master.float().mul_(step.keep).addcdiv_(new_mean, divisor, value=-step.size)
     if master.dtype == torch.bfloat16:
         bits = noise.bits(len(master), master.shape[1])
         new_master = round_stochastically(new_master, bits)

@@ -8,6 +8,8 @@ from torch import Tensor
 from archspan.kernels.dispatch import kernel
 from archspan.kernels.fp8 import E5M2, Fp8, scale_for
 
+CACHED = 2**19  # logits at a time
+
 
 class Teaching(NamedTuple):
     logits: Tensor  # [T, V]
@@ -18,7 +20,7 @@ class Teaching(NamedTuple):
 @kernel
 def log_normalizer(logits: Tensor, words: int) -> Tensor:
     """The logsumexp [T] of the first `words` columns of `logits` [T, V]. The rest are padding."""
-    return logits[:, :words].float().logsumexp(1)
+    return torch.cat([part.float().logsumexp(1) for part in logits[:, :words].split(max(1, CACHED // max(1, words)))])
 
 
 @kernel
@@ -38,15 +40,14 @@ def logit_gradient(
     A target that is not one of these columns has no one-hot part. In FP8 the result is E5M2, since most of a large
     vocabulary's probabilities are below the range of E4M3.
     """
-    columns = torch.arange(logits.shape[1], device=logits.device)
-    gradient = (logits.float() - normalizer[:, None]).exp_().mul_(by_normalizer[:, None])
-    gradient += (columns == targets[:, None]) * by_target[:, None]
+    gradient = logits.float().sub_(normalizer[:, None]).exp_().mul_(by_normalizer[:, None])
+    own = targets.clamp(0, logits.shape[1] - 1)
+    gradient.scatter_add_(1, own[:, None], by_target.where(own == targets, 0)[:, None])
     if teacher is not None:
         gradient += (teacher.logits.float() - teacher.normalizer[:, None]).exp_().mul_(teacher.weight[:, None])
     gradient[:, words:] = 0
     if not fp8:
         return gradient.to(logits.dtype)
-    scale = scale_for(by_normalizer.abs() + by_target.abs() + (0 if teacher is None else teacher.weight.abs()), E5M2)[
-        :, None
-    ]
+    largest = by_normalizer.abs() + by_target.abs() + (0 if teacher is None else teacher.weight.abs())
+    scale = scale_for(largest, E5M2)[:, None]
     return Fp8((gradient / scale).to(E5M2), scale)
