@@ -36,7 +36,8 @@ class Handler(BaseHTTPRequestHandler):
             entries = [{"type": "file", "path": n, "size": len(t), "oid": blob(t)} for n, t in server.files.items()]
             body = json.dumps(entries).encode()
         else:
-            name, body = "info", json.dumps({"id": "org/name", "sha": commit, "cardData": server.card}).encode()
+            info = {"id": "org/name", "sha": commit, "siblings": [{"rfilename": name} for name in server.files]}
+            name, body = "info", json.dumps(info | {"cardData": server.card}).encode()
         request = f"{self.command} {name}"
         server.requests[request] += 1
         failure = server.failures[request].pop(0) if server.failures.get(request) else 200
@@ -90,6 +91,7 @@ def fetched(**options):
 def test_only_what_the_model_needs_is_downloaded(server):
     assert fetched(weights=False) == SMALL
     assert fetched() == SMALL | SHARDS | {INDEX}
+    assert not server.requests["GET tree"]  # which a mirror may have for a branch only
 
 
 def test_a_cache_that_cannot_be_written_is_named(server, tmp_path):
@@ -111,7 +113,7 @@ def test_a_damaged_index_of_shards_is_named(server, index):
         fetched()
 
 
-@pytest.mark.parametrize("request_name", ["GET info", "GET tree", "GET config.json"])
+@pytest.mark.parametrize("request_name", ["GET info", "GET config.json"])
 def test_passing_failures_are_retried(server, request_name):
     server.failures[request_name] = [503, "hang up", 429]
     assert fetched(weights=False) == SMALL
@@ -175,7 +177,7 @@ def test_of_the_processes_on_a_node_one_downloads_each_file(server):
     command = [sys.executable, "-c", "from archspan.hub import model_folder; model_folder('org/name', key='')"]
     processes = [subprocess.Popen(command, env=env) for _ in range(3)]
     assert [process.wait() for process in processes] == [0] * 3
-    assert {server.requests[f"GET {name}"] for name in SMALL | SHARDS | {"tree"}} == {1}
+    assert {server.requests[f"GET {name}"] for name in SMALL | SHARDS} == {1}
 
 
 def data_set(server, *names):
@@ -199,7 +201,9 @@ def test_a_data_sets_card_gives_its_subsets_and_splits(server):
 
 def test_without_a_card_the_names_of_files_give_the_splits(server, monkeypatch):
     data_set(server, "data/train-0.jsonl", "data/test-0.jsonl", "data/dev.jsonl")
+    server.failures["GET tree"] = [503, "hang up", 429]
     assert all_ids("hf://datasets/org/name") == as_bytes("data/dev.jsonl")
+    assert server.requests["GET tree"] == 4
     assert all_ids("hf://datasets/org/name@main/**/t*.jsonl") == as_bytes("data/test-0.jsonl", "data/train-0.jsonl")
     online = opened("hf://datasets/org/name", seq_len=18)
     assert [bytes(sample.tokens.tolist()) for sample in online.sources[0]] == [b"data/train-0.jsonl"]

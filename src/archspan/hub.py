@@ -103,7 +103,7 @@ class Repository:
         with self._writing():
             listing = self._listing()
         self.commit: str = listing["commit"]
-        self.files: dict[str, tuple[str, int]] = listing["files"]  # the hash of the contents, and the size
+        self.files: dict[str, tuple[str, int]] = listing["files"]  # in a data set, each one's hash and size
         self.subsets: list[dict[str, Any]] = listing["subsets"]  # the `configs` of a data set's card
 
     def download(self, file: str) -> Path:
@@ -159,6 +159,8 @@ class Repository:
         info = api.repo_info(self.name, repo_type=self.kind, revision=self.revision, timeout=30)
         if kept and kept["commit"] == info.sha:
             return kept
+        if self.kind == "model":  # whose names are enough, and came with the commit
+            return {"commit": info.sha, "files": {own.rfilename: ("", 0) for own in info.siblings or ()}, "subsets": []}
         tree = api.list_repo_tree(self.name, repo_type=self.kind, revision=info.sha, recursive=True)
         files = {file.path: (file.blob_id, file.size) for file in tree if isinstance(file, RepoFile)}
         card = getattr(info, "card_data", None)
