@@ -28,7 +28,6 @@ SHORT = "ranks=1 data.path=mock data.validation= data.seq_len=32 train.global_ba
 SHORT += " optimizer.warmup_steps=0"
 NARROW = "hidden_size=32 intermediate_size=64 num_hidden_layers=1 num_attention_heads=2 num_key_value_heads=1"
 SMALLEST = "tiny ranks=1 " + " ".join(f"model.config.{word}" for word in NARROW.split())
-DRAWN = f"{SMALLEST} model.init=random data.validation= out=out"
 
 
 def sentences():
@@ -38,7 +37,8 @@ def sentences():
 
 
 def write_rows(name, rows):
-    Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    with Path(name).open("w") as file:  # line by line, since a command's peak starts from that of this process
+        file.writelines(json.dumps(row) + "\n" for row in rows)
 
 
 def a_models_life(what, fields):
@@ -81,20 +81,21 @@ def texts(size):
 
 
 def passes(size):
-    say = sentences()
+    run_in_shell(f"train {SMALLEST} {SHORT} train.steps=1 out=smallest")
+    run_in_shell(f"train tiny {SHORT} train.steps=1 model.config.num_hidden_layers={4 * size} out=deep")
+    say, small = sentences(), "model.path=smallest ranks=1 data.seq_len=128"
     for split, count in (("dev", 5), ("test", 28 * size)):
         Path("mmlu", split).mkdir(parents=True)
         for subject in range(10):
             with Path("mmlu", split, f"subject_{subject}_{split}.csv").open("w", newline="") as file:
                 csv.writer(file).writerows([say(8), *(say(1) for _ in "ABCD"), "ABCD"[n % 4]] for n in range(count))
-    yield "eval, 280 questions", f"eval {DRAWN} data.path=mmlu"
-    yield "eval, 500 samples", f"eval {DRAWN} data.path=mock eval.task=perplexity eval.limit={500 * size}"
+    yield "eval, 280 questions", f"eval {small} data.path=mmlu"
+    yield "eval, 500 samples", f"eval {small} data.path=mock eval.task=perplexity eval.limit={500 * size}"
     write_rows("prompts.jsonl", ({"prompt": say(8)} for _ in range(500 * size)))
-    yield "generate, 500 prompts", f"generate {DRAWN} data.path=prompts.jsonl generate.max_tokens=32"
-    drawn = "tiny ranks=1 model.init=random data.validation= data.path=mock"
-    yield "quantize by GPTQ, 32 samples", f"quantize {drawn} quantize.samples={32 * size} out=samples"
-    layers = f"quantize.samples=16 model.config.num_hidden_layers={4 * size}"
-    yield "quantize by GPTQ, 4 layers", f"quantize {drawn} {layers} out=layers"
+    yield "generate, 500 prompts", f"generate {small} data.path=prompts.jsonl generate.max_tokens=32 out=out"
+    yield "quantize by GPTQ, 500 samples", f"quantize {small} data.path=mock quantize.samples={500 * size} out=samples"
+    few = "ranks=1 data.path=mock data.seq_len=128 quantize.samples=16"
+    yield "quantize by GPTQ, 4 layers", f"quantize model.path=deep {few} out=layers"
 
 
 def clusters(size):

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -84,15 +85,11 @@ class Checkpoint:
     def open(cls, folder: Path) -> "Checkpoint":
         """Verifies the manifest and the small files. `verify` does the tensors."""
         try:
-            content = json.loads((folder / MANIFEST).read_bytes())
-            if (version := content["format_version"]) > FORMAT_VERSION:
-                raise InputError(f"{folder} has format version {version}, which needs a newer archspan.")
-            if content.pop("checksum") != _checksum_of_json(content):
-                raise ValueError("it does not match its checksum")
-            checkpoint = cls(folder, Manifest.model_validate(content))
+            checkpoint = cls(folder, _manifest_in((folder / MANIFEST).read_bytes(), folder))
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise Damaged(f"{folder / MANIFEST} is missing or damaged ({str(error).splitlines()[0]}).") from None
-        checkpoint._compare([name for name in content["checksums"] if not name.endswith(".safetensors")], Group())
+        small = [name for name in checkpoint.manifest.checksums if not name.endswith(".safetensors")]
+        checkpoint._compare(small, Group())
         return checkpoint
 
     @property
@@ -130,6 +127,17 @@ def checksum(path: Path) -> str:
         while block := file.read(2**20):
             digest.update(block)
     return digest.hexdigest()
+
+
+@lru_cache(2)
+def _manifest_in(text: bytes, folder: Path) -> Manifest:
+    """A job opens a checkpoint many times, and one with many experts or ranks takes a second to parse."""
+    content = json.loads(text)
+    if (version := content["format_version"]) > FORMAT_VERSION:
+        raise InputError(f"{folder} has format version {version}, which needs a newer archspan.")
+    if content.pop("checksum") != _checksum_of_json(content):
+        raise ValueError("it does not match its checksum")
+    return Manifest.model_validate(content)
 
 
 def _fault_of(path: Path, written: str) -> str | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import chain
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -125,8 +126,8 @@ class ChatEncoder(_Encoder):
         return self.backend.encode_batch([piece.text for piece in pieces], add_special_tokens=False)
 
     def ids(self, piece: Piece, encoding: Encoding) -> list[int]:
-        ids = np.array(encoding.ids)
-        starts, ends = np.array(encoding.offsets).T
+        ids = np.fromiter(encoding.ids, int)
+        starts, ends = np.fromiter(chain.from_iterable(encoding.offsets), int).reshape(-1, 2).T
         learned = np.zeros(len(ids), bool)
         for start, end in piece.spans:
             learned |= (ends > start) & (starts < end)

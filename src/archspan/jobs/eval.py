@@ -97,7 +97,7 @@ def _eval_on_rank(settings: Settings, world: World, console: Console, inputs: _I
     engine.loader.close()
     if not (abs(sums) < float("inf")).all():
         raise RunError("The model's predictions are not finite. Evaluate an earlier checkpoint.")
-    result = {"task": settings.eval.task, "model": model.origin.path}
+    result: dict[str, Any] = {"task": settings.eval.task, "model": model.origin.path}
     result |= task.result(sums, reference.origin.path if reference else None)
     result |= {"tokens": sum(tokens), "seconds": round(time.perf_counter() - start, 2)}
     result |= {"fingerprint": model.origin.fingerprint, "quantized": model.decoder.quantization is not None}

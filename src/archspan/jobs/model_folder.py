@@ -134,8 +134,8 @@ def write_folder(out: Path, model: StoredModel, plan: Plan, world: World, **more
 def _check_values(name: str, tensor: Tensor) -> None:
     if not tensor.is_floating_point():
         return
-    lowest, highest = (tensor.bfloat16() if tensor.element_size() == 1 else tensor).aminmax()
-    if not (lowest.isfinite() and highest.isfinite()):
+    lowest, highest = map(float, (tensor.bfloat16() if tensor.element_size() == 1 else tensor).aminmax())
+    if not (math.isfinite(lowest) and math.isfinite(highest)):
         raise RunError(f"{name} is not finite in {tensor.dtype}. Export an earlier checkpoint, or set export.dtype.")
     if "_scale" in name.rpartition(".")[2] and lowest <= 0:
         raise RunError(f"{name} has a scale of {lowest}. Quantize the original model again.")

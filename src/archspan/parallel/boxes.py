@@ -5,7 +5,7 @@ Every tensor is seen as a matrix: its last dimension is the columns and the othe
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -35,20 +35,22 @@ class Box:
 
     def with_rows(self, start: int, stop: int) -> "Box":
         """Some of this box's rows, counted from its first."""
-        return replace(self, rows=self.rows[start:stop])
+        return Box(self.name, self.whole, self.rows[start:stop], self.columns)
 
     def row_part(self, index: int, parts: int) -> "Box":
-        return replace(self, rows=_part(self.rows, index, parts))
+        return Box(self.name, self.whole, _part(self.rows, index, parts), self.columns)
 
     def column_part(self, index: int, parts: int) -> "Box":
-        return replace(self, columns=_part(self.columns, index, parts))
+        return Box(self.name, self.whole, self.rows, _part(self.columns, index, parts))
 
     def common(self, other: "Box") -> "Box":
         """What two boxes of one tensor share, which may be nothing."""
-        return replace(self, rows=overlap(self.rows, other.rows), columns=overlap(self.columns, other.columns))
+        return Box(self.name, self.whole, overlap(self.rows, other.rows), overlap(self.columns, other.columns))
 
     def select(self, matrix: Tensor, inner: "Box") -> Tensor:
         """The view of `inner` in a matrix that holds this box."""
+        if inner == self:
+            return matrix
         rows = matrix.narrow(0, inner.rows.start - self.rows.start, len(inner.rows))
         return rows.narrow(1, inner.columns.start - self.columns.start, len(inner.columns))
 

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
+from fnmatch import translate
+from functools import cached_property
 from importlib.metadata import version
 from typing import Any
 
@@ -33,9 +34,13 @@ class Quantization:
     ignore: tuple[str, ...] = ()  # the modules that stay as they are, in the flavor's own kind of patterns
 
     def covers(self, module: str) -> bool:
+        return not any(pattern.match(module) for pattern in self._ignored)
+
+    @cached_property
+    def _ignored(self) -> list[re.Pattern[str]]:
         if self.flavor == "modelopt":
-            return not any(fnmatchcase(module, own) or module.startswith(f"{own}.") for own in self.ignore)
-        return not any(re.match(own[3:], module) if own.startswith("re:") else module == own for own in self.ignore)
+            return [re.compile(rf"{translate(own)}|{re.escape(own)}\.") for own in self.ignore]
+        return [re.compile(own[3:] if own.startswith("re:") else rf"{re.escape(own)}\Z") for own in self.ignore]
 
     def ignoring(self, modules: Iterable[str], roots: Iterable[str]) -> "Quantization":
         """Those modules, and all below the `roots`. Loaders rename modules, so a regex names only a module's end."""

@@ -98,7 +98,8 @@ class Packing:
         if self.scheme.format == "fp8":
             return codes.to(E4M3)
         if self.scheme.format == "nvfp4":
-            sizes = torch.bucketize(codes.abs(), codes.new_tensor(FP4_SIZES), out_int32=True).byte()
+            doubled = (2 * codes.abs()).byte()  # 0 to 4 are their own places in FP4_SIZES, and 6, 8 and 12 follow
+            sizes = doubled.minimum(doubled // 2 + 2).clamp_(max=7)
             halves = sizes | codes.signbit().byte() << 3
         elif self.flavor == "modelopt":
             halves = (codes.char() & 15).byte()
