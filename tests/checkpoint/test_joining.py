@@ -31,6 +31,7 @@ def test_a_language_model_without_a_whole_tokenizer_is_not_joined(halves, damage
 
 
 def test_of_an_encoders_two_image_processors_the_one_that_transformers_loads_is_joined(halves):
+    open_model(halves, seed=0)  # which must not be remembered
     nested = {"image_processor": {"size": 16, "crop_size": 16, "image_mean": [0.1, 0.2, 0.3]}}
     Path(halves.vision, "processor_config.json").write_text(json.dumps(nested))
     joined, own = map(CLIPImageProcessorPil.from_pretrained, (open_model(halves, seed=0).folder, halves.vision))

@@ -9,9 +9,10 @@ from functools import partial
 import pytest
 
 import archspan
-from archspan.jobs import lock
+from archspan import lock
 from archspan.jobs import train as train_job
-from tests.jobs.running import assert_same_losses, faulty_run, record, refusal, train
+from archspan.reports.find import find_runs
+from tests.jobs.running import assert_same_losses, faulty_run, record, refusal, train, wait_until
 from tests.small import column
 
 
@@ -27,7 +28,7 @@ def test_a_second_job_is_refused_and_the_first_goes_on(before, start, documents,
     first = start(settings, fault="wait 0 8", before=before).reach("waiting")
     host = "elsewhere" if before else socket.gethostname()
     assert f"is in use by process {first.process.pid} on {host}" in refusal(archspan.train, None, settings)
-    assert record(tmp_path)["state"] == "running"
+    assert record(tmp_path)["state"] == find_runs([tmp_path])[0].state == "running"
     first.send(signal.SIGTERM)
     assert first.status() == 0
     assert_same_losses(tmp_path, unbroken)
@@ -38,6 +39,7 @@ def test_a_dead_job_on_another_host_never_blocks(server_keeps_its_lock, start, d
     settings = faulty_run(tmp_path, documents)
     assert start(settings, fault="kill 0 2", before=on_another_host).status() == -signal.SIGKILL
     monkeypatch.setattr(lock, "SILENCE_SECONDS", 0.5)
+    wait_until(lambda: find_runs([tmp_path])[0].state == "killed")
     with (tmp_path / ".lock.local").open() as file:
         if server_keeps_its_lock:
             fcntl.flock(file, fcntl.LOCK_EX)

@@ -43,7 +43,8 @@ def join(text: Fields, folder: Path | None, tokenizer: str | None, encoder: str)
         raise InputError("model.vision joins an encoder to an unquantized model. Join and train first, then quantize.")
     if tokenizer in (None, "bytes"):
         raise InputError("model.vision needs a tokenizer's files. Name a hub id or a folder in model.tokenizer.")
-    return _joined(json.dumps(text), folder, tokenizer, encoder)
+    files = (path for place in (folder, tokenizer, encoder) if place for path in Path(place).glob("*.j*"))
+    return _joined(json.dumps(text), folder, tokenizer, encoder, frozenset(path.lstat().st_ctime_ns for path in files))
 
 
 def taking_parts(template: str) -> str:
@@ -57,7 +58,8 @@ def taking_parts(template: str) -> str:
 
 
 @cache
-def _joined(text_json: str, folder: Path | None, tokenizer_name: str, encoder: str) -> Joined:
+def _joined(text_json: str, folder: Path | None, tokenizer_name: str, encoder: str, _times: frozenset[int]) -> Joined:
+    """Its files last as long as the process. They are made anew once a local config or template has changed."""
     text, source = json.loads(text_json), model_folder(encoder, key="model.vision", weights=False)
     vision, files = _encoder_fields(source), tempfile.TemporaryDirectory(prefix="archspan-joined-")
     tokenizer = model_tokenizer(tokenizer_name, key="model.tokenizer")

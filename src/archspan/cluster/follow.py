@@ -11,7 +11,7 @@ from rich.table import Table
 
 from archspan.cluster import local, slurm
 from archspan.errors import GateMissed, InputError, RunError
-from archspan.jobs.lock import seems_held
+from archspan.lock import seems_held
 from archspan.submission import Job, JobFiles, State, Submission, tail
 
 ACTIVE = ("waiting", "running")

@@ -24,8 +24,8 @@ from archspan.config.load import Config, read_table
 from archspan.config.pipeline import Pipeline, load_pipeline
 from archspan.config.secrets import secret_in
 from archspan.errors import InputError
-from archspan.jobs.lock import locked
 from archspan.jobs.shortages import explaining_the_disk, writing_to
+from archspan.lock import locked
 from archspan.submission import RECORD, RESERVED, Job, JobFiles, Submission
 
 # Those of a job in which `submit` itself may run. They would be taken for the new jobs' own, and sbatch's

@@ -19,8 +19,8 @@ from archspan.config.load import as_toml, updated
 from archspan.config.rules import Placement
 from archspan.config.schema import Settings
 from archspan.errors import InputError
-from archspan.jobs.lock import locked
 from archspan.jobs.shortages import writing_to
+from archspan.lock import locked
 
 log = logging.getLogger(__name__)
 

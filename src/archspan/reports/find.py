@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from archspan.errors import InputError
+from archspan.lock import seems_held
 from archspan.reports.megatron import read_log
 from archspan.reports.runs import Metrics, read_metrics, read_object, read_results, reading
 from archspan.submission import Job, JobFiles, Submission
@@ -75,7 +76,7 @@ def _in_log(path: Path) -> Iterator[Run]:
 
 
 def _of_folder(folder: Path) -> Run | None:
-    record = read_object(folder / "run.json")
+    held, record = seems_held(folder), read_object(folder / "run.json")  # in this order, for a run that is just ending
     verbs = ["train"] * ("layouts" in record) + [own for name, own in VERB_OF_FILE.items() if (folder / name).is_file()]
     if not verbs:
         return None
@@ -84,6 +85,8 @@ def _of_folder(folder: Path) -> Run | None:
         if run.verb == "train":
             run.state, run.cause = str(record.get("state", "unknown")), record.get("error")
             run.settings = _read_settings(folder / "config.toml")
+        if run.state == "running" and not held:
+            run.state, run.cause = "killed", "Its process is gone, and recorded no end. The same command resumes it."
         if "layouts" in record:
             run.settings |= {"ranks": record["layouts"][-1]["ranks"], "device": record["hardware"]["device"]}
         if missed := [f"eval.{key}" for key, gate in run.results.get("gates", {}).items() if not gate["passed"]]:

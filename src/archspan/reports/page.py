@@ -33,7 +33,7 @@ tr > :first-child { min-width: 9em }
 .number { text-align: right; white-space: nowrap; font-variant-numeric: tabular-nums; min-width: 0 }
 .best { background: #e7f6ea }
 p.best { padding: 10px 14px; border-left: 4px solid #2a9440 }
-.failed .state, .gate_missed .state, .refused .state { color: #c4232d }
+.failed .state, .killed .state, .gate_missed .state, .refused .state { color: #c4232d }
 .state { white-space: nowrap; width: 7em }
 .legend { display: flex; flex-wrap: wrap; gap: 2px 18px; margin-top: 16px }
 tbody tr:hover, .legend span:hover { background: #eef2f7 }
