@@ -20,7 +20,7 @@ from urllib.parse import quote
 
 from filelock import FileLock
 from huggingface_hub import HfApi, constants, errors, hf_hub_download, try_to_load_from_cache
-from huggingface_hub.hf_api import RepoFile
+from huggingface_hub.hf_api import ModelInfo, RepoFile
 from huggingface_hub.utils import validate_repo_id
 
 from archspan.errors import InputError, RunError
@@ -159,7 +159,7 @@ class Repository:
         info = api.repo_info(self.name, repo_type=self.kind, revision=self.revision, timeout=30)
         if kept and kept["commit"] == info.sha:
             return kept
-        if self.kind == "model":  # whose names are enough, and came with the commit
+        if isinstance(info, ModelInfo):  # whose names are enough, and came with the commit
             return {"commit": info.sha, "files": {own.rfilename: ("", 0) for own in info.siblings or ()}, "subsets": []}
         tree = api.list_repo_tree(self.name, repo_type=self.kind, revision=info.sha, recursive=True)
         files = {file.path: (file.blob_id, file.size) for file in tree if isinstance(file, RepoFile)}
