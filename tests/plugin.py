@@ -36,20 +36,20 @@ class Vault(FolderStore):
     """Keeps archives beside the run, as a store on an object service would keep objects."""
 
     def archive(self, step):
-        return self.out.parent / "vault" / f"{step}.tar"
+        return self.out.parent / "vault" / f"{step}.zip"
 
     def steps(self):
-        return sorted(int(path.stem) for path in self.out.parent.glob("vault/*.tar"))
+        return sorted(int(path.stem) for path in self.out.parent.glob("vault/*.zip"))
 
     def fetch(self, step):
         folder = self.out.parent / "fetched" / f"{os.getpid()}-{step}"
         if not folder.exists():
-            shutil.unpack_archive(self.archive(step), folder, filter="data")
+            shutil.unpack_archive(self.archive(step), folder)
         return folder
 
     def commit(self, step):
         self.archive(step).parent.mkdir(exist_ok=True)
-        shutil.move(shutil.make_archive(str(self.staging(step)), "tar", self.staging(step)), self.archive(step))
+        shutil.move(shutil.make_archive(str(self.staging(step)), "zip", self.staging(step)), self.archive(step))
 
     def delete(self, step):
         self.archive(step).unlink()

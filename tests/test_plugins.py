@@ -45,7 +45,7 @@ def test_the_loss_is_the_plugins_objective_of_its_family_on_its_data(run):
 
 
 def test_checkpoints_live_in_the_plugins_store(run):
-    assert [path.name for path in (run / "vault").iterdir()] == ["4.tar"]
+    assert [path.name for path in (run / "vault").iterdir()] == ["4.zip"]
     assert not (run / "run/checkpoints").exists()
     assert [layout["from_step"] for layout in json.loads((run / "run/run.json").read_text())["layouts"]] == [0, 2]
 

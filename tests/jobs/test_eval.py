@@ -1,6 +1,7 @@
 import json
 import math
 import shutil
+import subprocess
 import tarfile
 
 import numpy as np
@@ -194,8 +195,8 @@ def test_bad_questions_and_settings_are_named(models, mmlu, documents, tmp_path)
 def test_a_real_model_gives_lm_evals_log_likelihoods(assets, tmp_path):
     from benchmarks.eval_peer import lm_eval_scores
 
-    with tarfile.open(archive := assets / "data/mmlu/mmlu.tar.gz") as opened:
-        opened.extractall(tmp_path / "mmlu", filter="data")
+    (tmp_path / "mmlu").mkdir()
+    subprocess.run(["tar", "-xf", archive := assets / "data/mmlu/mmlu.tar.gz", "-C", tmp_path / "mmlu"], check=True)
     everything = subjects_in(archive, shots=5)
     assert (len(everything), sum(len(subject.questions) for subject in everything)) == (57, 14042)
     subjects = ["abstract_algebra", "global_facts", "world_religions"]
