@@ -23,6 +23,7 @@ from huggingface_hub import HfApi, constants, errors, hf_hub_download, try_to_lo
 from huggingface_hub.hf_api import ModelInfo, RepoFile
 from huggingface_hub.utils import validate_repo_id
 
+from archspan.disk import write_atomically
 from archspan.errors import InputError, RunError
 
 if TYPE_CHECKING:
@@ -150,8 +151,7 @@ class Repository:
                     return here
                 listing = kept
             path.parent.mkdir(exist_ok=True)
-            path.with_suffix(".new").write_text(json.dumps(listing))
-            path.with_suffix(".new").replace(path)
+            write_atomically(path, json.dumps(listing).encode())
             return listing
 
     def _list(self, kept: dict[str, Any] | None) -> dict[str, Any]:

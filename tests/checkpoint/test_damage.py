@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -88,6 +89,15 @@ def test_a_run_whose_newest_checkpoint_is_gone_says_where_it_goes_on(source, out
     archspan.train(None, source | {"out": out})
     assert "Warning: The run got beyond step 2" in capsys.readouterr().out
     assert_identical(out, source["out"])
+    dropped = (out / "logs/dropped-metrics.jsonl").read_text().splitlines()
+    assert dropped == (Path(source["out"]) / "metrics.jsonl").read_text().splitlines()[2:]
+
+
+def test_a_damaged_line_of_metrics_costs_no_other(source, out, capsys):
+    (out / "metrics.jsonl").write_text(damaged := "x" + (out / "metrics.jsonl").read_text()[1:])
+    archspan.train(None, source | {"out": out})
+    assert (out / "metrics.jsonl").read_text() == damaged
+    assert "got beyond" not in capsys.readouterr().out
 
 
 def test_a_run_whose_checkpoints_are_all_gone_does_not_start_again_over_its_metrics(source, out):

@@ -38,6 +38,13 @@ def test_the_newest_checkpoints_stay_and_so_do_those_of_keep_every(options, kept
     assert saved_steps(tmp_path) == kept
 
 
+def test_what_stays_for_good_outlasts_another_keep_every(documents, tmp_path):
+    run = {"train__steps": 6, "train__global_batch": 1, "checkpoint__keep": 1}
+    train(tmp_path, documents, **run, checkpoint__keep_every=2, train__stop_at=3)
+    train(tmp_path, documents, **run, checkpoint__keep_every=5)
+    assert saved_steps(tmp_path) == [2, 5, 6]
+
+
 def train_on_a_clock_of_its_own(settings):
     """On the last rank a step takes ten minutes, and on the others no time."""
     last, now, update = os.environ["RANK"] == "1", [0], Loop.update

@@ -147,6 +147,11 @@ def test_online_and_offline_give_the_same_losses_and_states_are_written_once(kin
     assert "another target" in refusal(
         archspan.train, None, run | {"out": tmp_path / "b", "teacher.path": models / "deep"}
     )
+    for path in written:
+        path.write_bytes(path.read_bytes()[:-16] + bytes(16))
+    assert "does not match its checksum" in refusal(archspan.train, None, run | {"out": tmp_path / "c"})
+    (tmp_path / "states/states.json").write_text("")
+    assert "states.json is damaged" in refusal(archspan.train, None, run | {"out": tmp_path / "d"})
 
 
 def generate(model, prompts, out, **options):

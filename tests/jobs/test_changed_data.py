@@ -9,11 +9,12 @@ import pytest
 from PIL import Image
 
 import archspan
+from archspan.data.tokenizer import load_tokenizer
 from archspan.engine.objectives import OBJECTIVES, next_token
-from tests.data.reading import write_pair
+from tests.data.reading import opened, write_jsonl, write_pair
 from tests.jobs.running import assert_identical, refusal
 from tests.pictures import save_halves, write_captions
-from tests.small import QWEN3, run_settings, write_documents
+from tests.small import QWEN3, TEMPLATE, run_settings, write_documents
 
 SMALL = QWEN3 | {"num_hidden_layers": 1}
 OPTIONS = {"train__steps": 6, "train__micro_batch": 8, "checkpoint__every": 1}
@@ -87,3 +88,26 @@ def test_an_edit_ends_the_run_by_name_and_it_resumes_once_that_is_undone(kind, c
 def test_a_change_that_cannot_reach_the_run_leaves_it_alone(kind, change, changing, tmp_path):
     archspan.train(None, changing(kind, change))
     assert_identical(tmp_path / "run", tmp_path / "unbroken")
+
+
+@pytest.mark.parametrize("suffix", [".bin", ".idx", ".contents", ".packing"])
+@pytest.mark.parametrize("damage", ["zeroed", "cut", "purged"])
+def test_a_damaged_cache_is_made_again(suffix, damage, tmp_path):
+    def samples():
+        data = opened(chats, tokenizer, cache=str(tmp_path / "cache"), seq_len=64)
+        return data.fingerprint, [data.stream()[number].tokens.tolist() for number in range(data.epoch)]
+
+    chats = write_jsonl(tmp_path / "chats.jsonl", [{"prompt": "a" * n, "completion": "b"} for n in range(1, 9)])
+    (tokenizer := load_tokenizer("bytes")).chat_template = TEMPLATE
+    expected = samples()
+    (path,) = (tmp_path / "cache").glob(f"*{suffix}")
+    half = path.read_bytes()[: path.stat().st_size // 2]
+    path.unlink() if damage == "purged" else path.write_bytes(half + bytes(len(half) * (damage == "zeroed")))
+    assert samples() == expected
+
+
+def test_a_resume_names_the_source_that_has_changed(tmp_path):
+    blend = {str(write_tokens(tmp_path / name, seed)): 1 for seed, name in enumerate("ab")}
+    run = run_settings(tmp_path / "run", "", SMALL, train__stop_at=1) | {"data.path": blend}
+    archspan.train(None, run)
+    assert f"have changed for {write_tokens(tmp_path / 'b', 2)}. Undo" in refusal(archspan.train, None, run)

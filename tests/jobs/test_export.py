@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import archspan
 from archspan.jobs import model_folder
 from tests.jobs.running import refusal, train
+from tests.quantized import perplexity
 from tests.reference import save_reference
 from tests.small import LLAMA, QWEN3, stored, worst
 
@@ -152,3 +153,31 @@ def test_an_export_that_fails_its_checks_leaves_the_earlier_one(original, tmp_pa
     with pytest.raises(archspan.RunError, match="reads back"):
         export(original, out)
     assert contents(out) == before
+
+
+def test_a_second_export_to_a_folder_is_refused_and_the_first_goes_on(original, unbroken, tmp_path, monkeypatch):
+    publish = model_folder._publish
+
+    def publish_beside_another_job(*arguments):
+        assert "is in use by process" in refusal(export, original, tmp_path)
+        publish(*arguments)
+
+    monkeypatch.setattr(model_folder, "_publish", publish_beside_another_job)
+    export(unbroken, tmp_path)
+    assert worst(tensors(tmp_path), stored(unbroken)) == 0
+    assert not list(tmp_path.glob(".*"))
+
+
+def test_scores_stay_with_their_own_weights_only(original, unbroken, documents, tmp_path):
+    perplexity(export(unbroken, tmp_path), documents, out=tmp_path)
+    scores = (tmp_path / "eval.json").read_bytes()
+    export(unbroken, tmp_path)
+    assert (tmp_path / "eval.json").read_bytes() == scores
+    export(original, tmp_path)
+    assert not (tmp_path / "eval.json").exists()
+    assert (tmp_path / "eval.json.earlier-1").read_bytes() == scores
+
+
+def test_an_adapter_is_refused_where_peft_would_give_it_another_base(original, documents, tmp_path):
+    train(tmp_path / "run", documents, config={"rms_norm_eps": 0.1}, model__path=original, lora__rank=2)
+    assert "model.config.rms_norm_eps" in refusal(export, tmp_path / "run", tmp_path / "adapter", adapter=True)

@@ -119,3 +119,18 @@ def test_one_prompt_is_shown_as_it_grows(generate, monkeypatch):
     (text,) = generate(generate__prompt="one")
     assert "".join(pieces) == f"one{text}"
     assert len(pieces) == 6
+
+
+def test_other_answers_in_out_are_neither_lost_nor_disturbed(generate, tmp_path, monkeypatch):
+    out, add = tmp_path / "out", Generations.add
+    generate(generate__prompt="first", out=out)
+    first = (out / "generations.jsonl").read_bytes()
+
+    def add_beside_another_job(*arguments):
+        assert "is in use by process" in refusal(generate, generate__prompt="third", out=out)
+        add(*arguments)
+
+    monkeypatch.setattr(Generations, "add", add_beside_another_job)
+    generate(generate__prompt="second", out=out)
+    assert [row["prompt"] for row in rows(out)] == ["second"]
+    assert (out / "generations.jsonl.earlier-1").read_bytes() == first

@@ -9,6 +9,7 @@ from unittest.mock import patch
 import pytest
 
 import archspan
+from archspan.config.load import load_settings, read_toml
 from archspan.engine.batch import Batch
 from archspan.engine.engine import Engine
 from tests.jobs.running import assert_identical, assert_same_losses, record, refusal, train
@@ -105,6 +106,23 @@ def test_config_toml_resumes_the_run_from_any_folder(documents, unbroken, tmp_pa
     _, _, config = shlex.split(capsys.readouterr().out.split("`")[-2])  # the command that the run ends by showing
     assert archspan.train(config)["state"] == "finished"
     assert_identical(tmp_path / "my run", unbroken)
+
+
+def test_config_toml_resumes_the_copy_that_it_lies_in_unless_out_was_edited(halfway, unbroken, tmp_path):
+    config = shutil.copytree(halfway, tmp_path / "copy") / "config.toml"
+    archspan.train(config)
+    assert_identical(tmp_path / "copy", unbroken)
+    assert saved_steps(halfway) == [4]
+    config.write_text(config.read_text().replace(str(tmp_path / "copy"), str(tmp_path / "other")))
+    assert load_settings(config).out_folder == tmp_path / "other"
+
+
+def test_a_fork_by_config_toml_derives_the_defaults_from_its_own_settings(documents, tmp_path):
+    train(tmp_path / "run", documents, train__micro_batch=None, train__steps=2)
+    fork = {"out": tmp_path / "fork", "train.fork": tmp_path / "run", "train.steps": 3, "optimizer.lr": 1e-5}
+    archspan.train(tmp_path / "run/config.toml", fork | {"train.global_batch": 16})
+    resolved = read_toml(tmp_path / "fork/config.toml")
+    assert (resolved["optimizer"]["min_lr"], resolved["train"]["micro_batch"]) == (1e-5 / 10, 16)
 
 
 def test_a_finished_run_is_left_as_it_is(out, documents):

@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 import archspan
+from tests.jobs.running import assert_identical, train
 from tests.reference import save_reference
 from tests.small import QWEN3, run_settings, saved_steps
 
@@ -50,6 +51,36 @@ def test_a_lora_run_follows_its_base_to_another_folder(documents, tmp_path):
     assert (archspan.export(None, export | {"export.adapter": True}) / "adapter_model.safetensors").exists()
     assert archspan.train(None, run | {"model.path": tmp_path / "moved"})["state"] == "finished"
     assert (archspan.export(None, export) / "model.safetensors").exists()
+
+
+def test_a_finished_lora_run_finds_a_base_that_moved_with_it_or_whose_new_place_it_was_told(documents, tmp_path):
+    def merged(run):
+        return (archspan.export(None, {"model.path": run, "out": tmp_path / "out"}) / "model.safetensors").read_bytes()
+
+    old, new = tmp_path / "old", tmp_path / "new"
+    archspan.train(None, run_settings(old / "base", documents, train__steps=1))
+    archspan.train(None, run_settings(old / "run", documents, {}, model__path=old / "base", lora__rank=2))
+    expected = merged(old / "run")
+    old.rename(new)
+    assert merged(new / "run") == expected
+
+    (new / "base").rename(new / "aside")
+    archspan.train(None, run_settings(old / "base", documents, train__steps=1, seed=1))
+    with pytest.raises(archspan.InputError, match=r"no longer those.*model.path=NEW"):
+        merged(new / "run")
+    archspan.train(new / "run/config.toml", {"model.path": new / "aside"})
+    assert merged(new / "run") == expected
+
+
+def test_a_student_keeps_its_teacher_while_that_run_goes_on(documents, tmp_path):
+    teacher = run_settings(tmp_path / "teacher", documents, checkpoint__every=1, checkpoint__keep=1, seed=1)
+    archspan.train(None, teacher | {"train.stop_at": 1})
+    taught = {"train__objective": "distill", "teacher__path": tmp_path / "teacher"}
+    train(tmp_path / "whole", documents, **taught)
+    train(tmp_path / "parts", documents, **taught, train__stop_at=2)
+    archspan.train(None, teacher)
+    train(tmp_path / "parts", documents, **taught)
+    assert_identical(tmp_path / "parts", tmp_path / "whole")
 
 
 @pytest.mark.parametrize("key", ["out", "model.path", "data.path", "data.validation", "train.fork"])

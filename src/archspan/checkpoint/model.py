@@ -1,7 +1,9 @@
 """`model.path` to a config and weights. It names a hub model, a folder, a config.json, a run or a checkpoint."""
 
 import json
+import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -87,13 +89,12 @@ class StoredModel:
             return self._open_joined(origin, origin.vision, hosts)
         if origin.path is None:
             return self._drawn(origin)
-        if _is_gone(origin.path):
-            raise InputError(
-                f"{key}: the run needs its base model, which was in {origin.path}. Put it back, or resume with its "
-                f"new place in {key}.{'' if self.decoder.vision else ' export.adapter=true works without it.'}"
-            )
+        cure = f"Put it back, or run `archspan train RUN/config.toml {key}=NEW` once with its new place."
+        if is_gone(origin.path):
+            cure += "" if self.decoder.vision else " export.adapter=true works without it."
+            raise InputError(f"{key}: the run needs its base model, which was in {origin.path}. {cure}")
         if Path(origin.path).is_absolute() and origin_of(origin.path).fingerprint != origin.fingerprint:
-            raise InputError(f"{key}: the weights in {origin.path} are no longer those that the run began with.")
+            raise InputError(f"{key}: the weights in {origin.path} are no longer those that the run began with. {cure}")
         if (checkpoint := find_checkpoint(origin.path, key)) is None:
             files = _files(origin, key)
             if not (self.decoder.quantization and is_packed(files)):
@@ -110,7 +111,7 @@ class StoredModel:
         if not settings.saves_in_part:
             return learned
         own = replace(self, fields=read_fields(checkpoint.folder / "config.json"))  # such as before a joining
-        base = own._usually_named(own._open(checkpoint.run.origin, hosts))
+        base = own._usually_named(own._open(base_of(checkpoint), hosts))
         whole = Overlaid(Renamed(learned, lambda name: None if ".lora_" in name else name), base)
         return Merged(whole, learned, settings.lora.scale) if settings.lora else whole
 
@@ -170,18 +171,34 @@ def continued_model(checkpoint: Checkpoint, settings: ModelSettings, overrides: 
     fields = overridden(read_fields(checkpoint.folder / "config.json"), overrides)
     named = None if checkpoint.run.origin.vision else settings.tokenizer  # which has no token for images
     tokenizer = named or checkpoint.run.tokenizer or str(checkpoint.folder)
-    origin = _followed(checkpoint.run.origin, settings.path)
-    origin = origin.model_copy(update={"vision": origin.vision and _followed(origin.vision, settings.vision)})
-    return StoredModel(fields, origin, checkpoint.folder, tokenizer)
+    return StoredModel(fields, base_of(checkpoint, settings), checkpoint.folder, tokenizer)
 
 
-def _followed(origin: Origin, moved: str | None) -> Origin:
-    """Its fingerprint is checked when it is read."""
-    found = _is_gone(origin.path) and moved is not None and Path(moved).is_dir()
-    return origin.model_copy(update={"path": moved}) if found else origin
+def base_of(checkpoint: Checkpoint, named: ModelSettings | None = None) -> Origin:
+    """The weights that its run began with, where they are now, if the checkpoint needs them.
+
+    They may be where `named` says, where the run's last start found them, or have moved along with the run.
+    """
+    settings, run, named = settings_of(checkpoint), checkpoint.folder.parent.parent, named or ModelSettings()
+    if not settings.saves_in_part:
+        return checkpoint.run.origin
+
+    def followed(origin: Origin, *places: str | None) -> Origin:
+        if origin.path is None or not Path(origin.path).is_absolute():
+            return origin
+        along = os.path.normpath(run / os.path.relpath(origin.path, settings.out_folder))
+        for place in (origin.path, *places, along):
+            with suppress(InputError):
+                if place and Path(place).is_dir() and (found := origin_of(place)).fingerprint == origin.fingerprint:
+                    return origin.model_copy(update={"path": found.path})
+        return origin
+
+    origin, last = checkpoint.run.origin, run_record(run).get("origin", {})
+    vision = origin.vision and followed(origin.vision, named.vision, last.get("vision", {}).get("path"))
+    return followed(origin, named.path, last.get("path")).model_copy(update={"vision": vision})
 
 
-def _is_gone(path: str | None) -> bool:
+def is_gone(path: str | None) -> bool:
     return path is not None and Path(path).is_absolute() and not Path(path).exists()
 
 

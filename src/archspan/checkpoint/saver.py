@@ -14,8 +14,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from archspan.checkpoint.manifest import MANIFEST, Kind, Manifest, RunState, StoredTensor, checksum, key_of
-from archspan.checkpoint.store import FolderStore, flush
+from archspan.checkpoint.store import PINNED, FolderStore
 from archspan.config.schema import CheckpointSettings
+from archspan.disk import flush
 from archspan.errors import RunError
 from archspan.parallel.boxes import Box
 from archspan.parallel.buffer import round_up
@@ -110,15 +111,19 @@ class Saver:
         for name, content in self._files.items():
             _write_bytes(folder / name, content)
             manifest.checksums[name] = checksum(folder / name)
+        if self._stays(run.progress.step):  # also under a later start's `keep_every`
+            (folder / PINNED).touch()
         _write_bytes(folder / MANIFEST, manifest.as_bytes())
         self._store.commit(run.progress.step)
+
+    def _stays(self, step: int) -> bool:
+        return (every := self._settings.keep_every) is not None and step % every == 0
 
     def _delete_old(self, newest: Future[None]) -> None:
         if newest.exception():
             return
-        every = self._settings.keep_every
         for step in self._store.steps()[: -self._settings.keep]:
-            if not every or step % every:
+            if not self._stays(step):
                 try:
                     self._store.delete(step)
                 except OSError as error:  # such as one that its owner has protected

@@ -1,16 +1,16 @@
 """Where a run's checkpoints live. One appears, and disappears, in a single rename."""
 
 import json
-import os
 import re
 import shutil
 from pathlib import Path
 from typing import Any
 
 from archspan.checkpoint.manifest import MANIFEST
+from archspan.disk import flush
 from archspan.registry import Registry
 
-PINNED = "pinned"  # a file in a checkpoint that another run cannot do without
+PINNED = "pinned"  # a file in a checkpoint that is never pruned
 STORES: Registry[type["FolderStore"]] = Registry("checkpoint store")
 
 
@@ -76,12 +76,3 @@ def run_record(out: Path) -> dict[str, Any]:
         return record if "archspan" in record["versions"] else {}
     except (OSError, ValueError, KeyError, TypeError):
         return {}
-
-
-def flush(path: Path) -> None:
-    """Returns once a file, or a folder's list of names, is on the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

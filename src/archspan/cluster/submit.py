@@ -2,10 +2,8 @@
 
 import os
 import re
-import shutil
 import tempfile
 from collections.abc import Mapping
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +21,7 @@ from archspan.cluster.steps import Planned, plan_jobs
 from archspan.config.load import Config, read_table
 from archspan.config.pipeline import Pipeline, load_pipeline
 from archspan.config.secrets import secret_in
+from archspan.disk import set_aside
 from archspan.errors import InputError
 from archspan.jobs.shortages import explaining_the_disk, writing_to
 from archspan.lock import locked
@@ -154,8 +153,7 @@ def _new(path: Path) -> Path:
 def _prepare(own: Planned, fate: Fate, files: JobFiles) -> None:
     """What a job made under other settings or from other inputs is set aside, so it is neither resumed nor lost."""
     if fate.afresh and files.out.exists():
-        names = (files.out.with_name(f"{files.out.name}.earlier-{number}") for number in count(1))
-        aside = shutil.move(files.out, next(path for path in names if not path.exists()))
+        aside = set_aside(files.out)
         print(f"The settings or inputs of {own.job.name} have changed. Its earlier result is now in {aside}.")
     if own.search:
         (files.folder / SEARCH).write_text(own.search.model_dump_json(), encoding="utf-8")

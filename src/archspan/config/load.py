@@ -1,10 +1,12 @@
 """Defaults, base, file and overrides to one `Settings`. The last one wins."""
 
 import difflib
+import json
 import os
 import re
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, get_args
 
@@ -129,7 +131,7 @@ def _accepts(field: FieldInfo, value: Any) -> bool:
 def _read_with_bases(path: Path, children: tuple[Path, ...]) -> Table:
     if path.resolve() in children:
         raise InputError(f"{path}: `base` leads back to this file. Remove the loop.")
-    table = read_toml(path)
+    table = _as_stated(read_toml(path), path)
     steps = [own for own in table["steps"] if isinstance(own, dict)] if isinstance(table.get("steps"), list) else []
     for own in (table, *steps):  # what a file names is found beside it
         if isinstance(own.get("cluster"), str):
@@ -142,6 +144,22 @@ def _read_with_bases(path: Path, children: tuple[Path, ...]) -> Table:
     names_itself = (path.parent / name).resolve() == path.resolve() and name in recipe_files()
     base = recipe_files()[name] if names_itself else find_config(name, path.parent)
     return merged(_read_with_bases(base, (*children, path.resolve())), table)
+
+
+def _as_stated(table: Table, path: Path) -> Table:
+    """A run's config.toml stands for the folder that it is in now, and leaves what was derived to be derived again.
+
+    A value that has been edited since counts as stated.
+    """
+    derived: Table = {}
+    with suppress(OSError, ValueError, LookupError, TypeError):  # it is no run's
+        derived = json.loads(path.with_name("run.json").read_bytes())["derived"] if path.name == "config.toml" else {}
+    for key, value in derived.items():
+        *outer, name = key.split(".")
+        own = table.get(outer[0]) if outer else table
+        if isinstance(own, dict) and own.get(name) == value:
+            table = overridden(table, {key: str(path.parent.absolute()) if key == "out" else None})
+    return table
 
 
 def read_toml(path: Path) -> Table:

@@ -48,12 +48,12 @@ class Album:
         self._imaging, self._where = imaging, where
         cache = cache_folder(conversion.data)
         listing = remembered(cache / f"{conversion.key}.images", partial(_listing, conversion, indexed.documents))
-        owners, files, names = json.loads(listing.read_bytes())
+        owners, files, names = json.loads(listing)
         self._owners = np.array(owners, np.int64)  # the conversation of each image, in rising order
         self.paths = self._paths(conversion, files, names)
 
         stamps = fingerprint(conversion.key, xxhash.xxh3_128_hexdigest(self._of_each(stamp)))
-        stored = remembered(cache / f"{stamps}.headers", partial(self._of_each, read_header)).read_bytes()
+        stored = remembered(cache / f"{stamps}.headers", partial(self._of_each, read_header))
         self.fingerprint = fingerprint(imaging.fingerprint, xxhash.xxh3_128_hexdigest(stored))
 
         self._headers = np.frombuffer(stored, "<i8").reshape(-1, 3)

@@ -109,7 +109,7 @@ class ChatSource:
             return np.concatenate([members, np.cumsum([0, *map(len, groups)])]).astype("<i8").tobytes()
 
         name = fingerprint(self.fingerprint, self.data.seq_len, self.data.overlong, WINDOW)
-        packing = np.fromfile(remembered(cache_folder(self.data) / f"{name}.packing", compute), "<i8")
+        packing = np.frombuffer(remembered(cache_folder(self.data) / f"{name}.packing", compute), "<i8")
         return packing[: len(kept)], packing[len(kept) :]
 
     def _kept(self) -> np.ndarray:

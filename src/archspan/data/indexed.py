@@ -18,7 +18,8 @@ from typing import Any, Self
 import numpy as np
 import xxhash
 
-from archspan.data.cache import identity, write_atomically
+from archspan.data.cache import identity
+from archspan.disk import write_atomically
 from archspan.errors import InputError
 
 MAGIC = b"MMIDIDX\0\0"

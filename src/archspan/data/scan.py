@@ -19,10 +19,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from archspan.data.cache import build_once, fingerprint, identity, write_atomically
+from archspan.data.cache import build_once, fingerprint, identity
 from archspan.data.combine import require_in_vocabulary
 from archspan.data.indexed import Indexed
 from archspan.data.progress import progress
+from archspan.disk import write_atomically
 from archspan.errors import InputError
 
 PART = 1 << 31

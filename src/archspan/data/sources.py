@@ -13,7 +13,7 @@ import numpy as np
 
 from archspan.config.data import DataSettings
 from archspan.data.album import Album
-from archspan.data.cache import build_once, cache_folder, fingerprint, hash_files
+from archspan.data.cache import cache_folder, fingerprint, hash_files, remembered
 from archspan.data.chat import ChatSource
 from archspan.data.combine import Joined
 from archspan.data.convert import Conversion, Encoder, documents, first_document
@@ -163,9 +163,17 @@ class Opener:
     def _tokenized(self, corpus: Corpus, location: Location) -> Source:
         conversion, cache = self.conversion(corpus, location), cache_folder(self.data)
         prefix = cache / conversion.key
-        build_once(pair(prefix)[1], lambda: conversion.write(prefix))
+
+        def hashed() -> bytes:
+            return hash_files(pair(prefix), cache).encode()
+
+        def written() -> bytes:
+            conversion.write(prefix)
+            return hashed()
+
         # A hash of the tokens themselves lets a run resume after its files are compressed or a library is updated.
-        indexed, contents = Indexed(prefix), hash_files(pair(prefix), cache)
+        contents = remembered(cache / f"{conversion.key}.contents", written, lambda own: own == hashed()).decode()
+        indexed = Indexed(prefix)
         if conversion.encoder.vocab_size > self.vocab_size:
             self.unchecked.append(Stretch(indexed, range(len(indexed.tokens)), location.path, complements=True))
         if isinstance(conversion.encoder, TextEncoder):

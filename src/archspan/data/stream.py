@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Data:
-    sources: Sequence[Source]
+    sources: Sequence[Checked]
     weights: Sequence[Fraction]  # they sum to 1
     validation: Source | None
     fingerprint: str  # of what is trained on, but for the seed and `seq_len`, which a resume compares by name
@@ -93,10 +93,10 @@ def open_data(
     for location in held_apart:
         _require_unseen(location, found)
 
-    def checked(source: Source, location: Location) -> Source:
+    def checked(source: Source, location: Location) -> Checked:
         return Checked(source, location.path, data.seq_len, vocab_size)
 
-    sources: dict[str, Source] = {}
+    sources: dict[str, Checked] = {}
     weights: dict[str, Fraction] = {}
     held_out: dict[str, Source] = {}
     for location, weight in training.items():

@@ -50,7 +50,8 @@ class _Write(Block):
     def forward(self, rows: Rows, context: Context) -> Rows:
         for path, own in cast(_Stored, context).files.items():
             path.parent.mkdir(exist_ok=True)
-            write_tensors({"states": torch.stack([rows[name][own] for name in NAMES]).cpu()}, path.with_suffix(".part"))
+            states = torch.stack([rows[name][own] for name in NAMES]).cpu()
+            write_tensors({_checksum(states): states}, path.with_suffix(".part"))
             path.with_suffix(".part").replace(path)
         return {}
 
@@ -113,7 +114,17 @@ class StateReader(LanguageModel):
 
 def _read(path: Path, device: torch.device) -> Tensor:
     try:
-        states = load_file(path)["states"]
-    except (OSError, SafetensorError) as error:
+        ((written, stored),) = load_file(path).items()
+        states = pinned(stored, device) if device.type == "cuda" else stored.clone()
+        if _checksum(states) != written:
+            raise ValueError("it does not match its checksum")
+    except (OSError, SafetensorError, ValueError) as error:
         raise InputError(f"teacher.states: cannot read {path} ({error}). Remove it, and run again.") from None
-    return pinned(states, device) if device.type == "cuda" else states.clone()
+    return states
+
+
+def _checksum(states: Tensor) -> str:
+    """Which is also their name in the file."""
+    digest = xxhash.xxh3_64()
+    digest.update(states.view(torch.uint8).numpy().data)  # lets other threads run
+    return digest.hexdigest()

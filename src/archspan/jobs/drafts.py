@@ -1,6 +1,5 @@
 """What training a draft needs beyond any other run: its words, and its target's states on disk."""
 
-import json
 import logging
 import shutil
 from collections.abc import Callable, Iterator
@@ -16,6 +15,7 @@ from archspan.config.course import Course
 from archspan.config.load import updated
 from archspan.data.combine import spread_over
 from archspan.data.sample import IGNORED, Sample
+from archspan.disk import write_atomically
 from archspan.engine.batch import in_steps
 from archspan.engine.drafting import DRAFTS_WORDS, Target
 from archspan.engine.engine import DTYPES, Engine
@@ -65,9 +65,10 @@ def check_states(inputs: Inputs, course: Course) -> None:
     target, dtype = cast(Decoder, inputs.teaching), DTYPES[precision_of(course.settings)]
     fingerprint = inputs.teacher.origin.fingerprint if inputs.teacher else None
     record = {"format_version": 1, "teacher": fingerprint, "layers": draft.taps(target), "dtype": str(dtype)}
-    if (folder / RECORD).is_file() and json.loads((folder / RECORD).read_bytes()) != record:
+    if (claimed := (folder / RECORD).is_file()) and (folder / RECORD).read_bytes() != as_json(record):
         raise InputError(
-            f"teacher.states: {folder} is of another target, other layers or another precision. Name a new folder."
+            f"teacher.states: {folder} is of another target, other layers or another precision, or its {RECORD} is "
+            "damaged. Name a new folder."
         )
     tokens = sum(len(sample().tokens) for sample in _unwritten(inputs, course))
     needed = tokens * len(NAMES) * target.sizes.hidden * dtype.itemsize
@@ -77,7 +78,8 @@ def check_states(inputs: Inputs, course: Course) -> None:
         raise InputError(f"teacher.states: the states of {amounts}. Name another disk, or unset it to train online.")
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / RECORD).write_bytes(as_json(record))
+        if tokens or not claimed:
+            write_atomically(folder / RECORD, as_json(record))
     except OSError as error:
         raise InputError(f"teacher.states: cannot write to {folder} ({error.strerror}). Name another folder.") from None
     if tokens:

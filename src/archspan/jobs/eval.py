@@ -13,6 +13,7 @@ from archspan.checkpoint.model import StoredModel
 from archspan.config.load import as_table, updated
 from archspan.config.rules import Placement
 from archspan.config.schema import Settings
+from archspan.disk import write_atomically
 from archspan.engine.batch import Batch, in_steps
 from archspan.engine.engine import Engine
 from archspan.engine.memory import FORWARD_ROWS, MICROS_PER_STAGE
@@ -54,8 +55,7 @@ def _prepared(settings: Settings, ranks: int, per_node: int) -> Iterator[_Inputs
     teacher_weights(inputs.reference, "eval.reference")
     if settings.out:
         with writing_to(settings.out_folder):
-            (draft := settings.out_folder / ".eval.json").touch()
-            draft.unlink()
+            pass
     yield inputs
 
 
@@ -109,6 +109,5 @@ def _eval_on_rank(settings: Settings, world: World, console: Console, inputs: _I
         if settings.out:
             lines = "".join(json.dumps(row) + "\n" for row in task.details(sums))
             (settings.out_folder / "eval.jsonl").write_text(lines)
-            (draft := settings.out_folder / ".eval.json").write_bytes(as_json(result))
-            draft.replace(settings.out_folder / "eval.json")
+            write_atomically(settings.out_folder / "eval.json", as_json(result))
     return result

@@ -1,12 +1,13 @@
 """`archspan export`: any model or run to a Hugging Face folder. No model is built."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from rich.console import Console
 
-from archspan.checkpoint.model import StoredModel, find_checkpoint, open_finished_model, settings_of
+from archspan.checkpoint.model import StoredModel, base_of, find_checkpoint, open_finished_model, settings_of
 from archspan.checkpoint.quantized import Packed, packing_of
 from archspan.checkpoint.tensors import Tensors
 from archspan.config.schema import Settings
@@ -18,6 +19,8 @@ from archspan.jobs.opening import as_quantized
 from archspan.jobs.sidecars import as_json, tokenizer_files
 from archspan.parallel.group import Group
 from archspan.parallel.world import World
+
+log = logging.getLogger(__name__)
 
 
 def export(settings: Settings) -> Path:
@@ -54,6 +57,14 @@ def _adapter_plan(model: StoredModel, settings: Settings, hosts: Group | None) -
     checkpoint = find_checkpoint(model.origin.path, "model.path") if model.origin.path else None
     if checkpoint is None or (lora := settings_of(checkpoint).lora) is None:
         raise InputError("export.adapter = true, but model.path is not a LoRA run. Unset it to export the model.")
+    base = base_of(checkpoint)
+    if base.path and (changed := settings_of(checkpoint).model.config):
+        raise InputError(
+            f"export.adapter = true, but PEFT would load the base without the run's model.config.{min(changed)}. "
+            "Unset it to export the merged model."
+        )
+    if hosts is None and base.path and find_checkpoint(base.path, "model.path"):
+        log.warning("PEFT cannot read the base, %s. Export that too, and give it to PeftModel yourself.", base.path)
     if hosts is not None:
         checkpoint.verify(hosts, moments=False)
     source: Tensors = checkpoint.tensors("weights")
@@ -64,8 +75,8 @@ def _adapter_plan(model: StoredModel, settings: Settings, hosts: Group | None) -
     files["adapter_config.json"] = as_json({
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": checkpoint.run.origin.path,
-        "revision": checkpoint.run.origin.revision,
+        "base_model_name_or_path": base.path,
+        "revision": base.revision,
         "r": lora.rank,
         "lora_alpha": lora.rank * lora.scale,
         "target_modules": sorted({name.split(".")[-3] for name in source.shapes}),

@@ -20,7 +20,7 @@ from archspan.data.marks import image_file
 from archspan.data.prompts import Prompt, read_prompts
 from archspan.errors import GateMissed, InputError
 from archspan.jobs.completing import Completing
-from archspan.jobs.generations import Answer, Generations
+from archspan.jobs.generations import Answer, Generations, reserved
 from archspan.jobs.launch import launch
 from archspan.jobs.opening import precision_of
 from archspan.jobs.progress import counting, messages
@@ -80,8 +80,8 @@ def _source(completing: Completing, settings: Settings) -> object:
 def _prepared(settings: Settings, ranks: int, per_node: int) -> Iterator[tuple[list[Prompt], Completing]]:
     completing = Completing(prompts := _prompts(settings), settings)
     completing.model.weights()  # one download, before the ranks need it
-    _generations(settings, prompts, _source(completing, settings))
-    yield prompts, completing
+    with reserved(settings):
+        yield prompts, completing
 
 
 def _generate_on_rank(
@@ -137,7 +137,12 @@ def _from_server(settings: Settings) -> list[str]:
         raise InputError(f"data.path: the image {image} does not reach generate.server. Unset that, or use text alone.")
     if settings.data.chat_template:
         raise InputError("data.chat_template does not reach generate.server, which has its own. Unset it.")
-    with messages(shown=True) as console, explaining_the_disk(settings.out), server.running() as model:
+    with (
+        messages(shown=True) as console,
+        explaining_the_disk(settings.out),
+        reserved(settings),
+        server.running() as model,
+    ):
         kept = _generations(settings, prompts, [options.server, options.server_command, model])
         start = time.perf_counter()
         found, threads = dict[int, Answer](), ThreadPoolExecutor(options.batch or SERVER_BATCH)

@@ -1,16 +1,21 @@
 """The answers to some prompts: kept on disk as they come, so that a rerun carries on, and then written in order."""
 
 import json
+import logging
 import shutil
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from archspan.config.schema import Settings
 from archspan.data.marks import MARK, PART, as_parts, as_string
 from archspan.data.prompts import Prompt
-from archspan.jobs.shortages import writing_to
+from archspan.disk import set_aside, write_atomically
+from archspan.jobs.scratch import scratch
 from archspan.jobs.sidecars import as_json
+
+log = logging.getLogger(__name__)
 
 PARTIAL = ".partial-generate"
 
@@ -28,9 +33,8 @@ class Generations:
         """`key` stands for all that the answers depend on. Without `out`, nothing is kept."""
         self._out, self._own = out, out and out / PARTIAL / key / f"{rank}.jsonl"
         self.earlier: dict[int, Answer] = {}
-        if out and self._own:
-            with writing_to(out):
-                self._own.parent.mkdir(parents=True, exist_ok=True)
+        if self._own:
+            self._own.parent.mkdir(exist_ok=True)
             for line in (line for path in self._own.parent.iterdir() for line in path.read_bytes().splitlines()):
                 with suppress(ValueError):  # a kill can tear a line
                     index, *answer = json.loads(line)
@@ -42,14 +46,20 @@ class Generations:
                 file.write("\n" + json.dumps([index, *answer]))
 
     def finish(self, prompts: Sequence[Prompt], answers: Sequence[Answer], summary: dict[str, Any]) -> None:
-        if self._out is None:
+        if self._out is None or self._own is None:
             return
         rows = (_row(prompt, answer) for prompt, answer in zip(prompts, answers, strict=True))
         lines = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode()
-        for name, content in (("generations.jsonl", lines), ("generate.json", as_json(summary))):
-            (self._out / PARTIAL / name).write_bytes(content)
-            (self._out / PARTIAL / name).replace(self._out / name)
-        shutil.rmtree(self._out / PARTIAL)
+        if (path := self._out / "generations.jsonl").exists() and path.read_bytes() != lines:
+            log.info("The earlier answers are now in %s.", set_aside(path))
+        write_atomically(path, lines)
+        write_atomically(self._out / "generate.json", as_json(summary))
+        shutil.rmtree(self._own.parent)
+
+
+def reserved(settings: Settings) -> AbstractContextManager[None]:
+    """Keeps other jobs' answers out of `out`."""
+    return scratch(settings.out_folder, PARTIAL) if settings.out else nullcontext()
 
 
 def _row(prompt: Prompt, answer: Answer) -> dict[str, Any]:

@@ -116,7 +116,7 @@ def resolved_course(inputs: Inputs) -> Course:
     course = Course(settings, inputs.data.epoch, data.first_sample, sum(data.first_positions.values()))
     course = replace(course, settings=with_defaults(course, pretrained=inputs.model.origin.path is not None))
     if inputs.resumed:
-        check_same_course(inputs.resumed, course, inputs.data.fingerprint)
+        check_same_course(inputs.resumed, course, inputs.data)
     start = inputs.progress
     if inputs.forked and start.step and not course.steps_left(start.step, start.samples):
         raise InputError(

@@ -5,7 +5,7 @@ import logging
 import math
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,15 +13,16 @@ import torch
 from torch import Tensor
 
 from archspan.checkpoint.manifest import Origin
-from archspan.checkpoint.model import StoredModel, find_checkpoint, settings_of
+from archspan.checkpoint.model import StoredModel, base_of, find_checkpoint, origin_of, settings_of
 from archspan.checkpoint.quantized import Packed
 from archspan.checkpoint.saver import write_tensors
 from archspan.checkpoint.tensors import Given, Overlaid, Tensors, whole_tensors
 from archspan.config.schema import Settings
+from archspan.disk import set_aside
 from archspan.engine.engine import DTYPES
 from archspan.engine.memory import peak_bytes
 from archspan.errors import InputError, RunError
-from archspan.jobs.shortages import writing_to
+from archspan.jobs.scratch import scratch
 from archspan.jobs.sidecars import as_json, config_files, tokenizer_files
 from archspan.models.config import with_dtype
 from archspan.models.eagle3 import Draft
@@ -31,7 +32,8 @@ from archspan.parallel.world import World
 
 log = logging.getLogger(__name__)
 
-RECORD, STAGING = "export.json", ".partial-export"
+RECORD, SCRATCH = "export.json", ".partial-export"
+STAGING = f"{SCRATCH}/files"
 
 
 @dataclass(frozen=True)
@@ -92,17 +94,17 @@ def claimed(out: Path, origin: Origin, plan: Plan) -> Iterator[None]:
             raise InputError(f"out: {out} holds the model that is being read. Choose another folder.")
     earlier = _earlier_files(out)
     if not earlier:
-        _refuse_foreign(out, [path.name for path in out.glob("*") if path.name != STAGING])
+        _refuse_foreign(out, [path.name for path in out.glob("*") if path.name != SCRATCH])
     # What was added beside an earlier export stays, so it must be neither overwritten nor loaded in this one's place.
     names = [*plan.names, "model.safetensors"]
     _refuse_foreign(out, [name for name in names if name not in earlier and (out / name).exists()])
-    shutil.rmtree(out / STAGING, ignore_errors=True)
-    with writing_to(out):
-        (out / STAGING).mkdir()
-    try:
-        yield
-    finally:
+    with scratch(out, SCRATCH):
         shutil.rmtree(out / STAGING, ignore_errors=True)
+        (out / STAGING).mkdir()
+        try:
+            yield
+        finally:
+            shutil.rmtree(out / STAGING, ignore_errors=True)
 
 
 def write_folder(out: Path, model: StoredModel, plan: Plan, world: World, **more: object) -> None:
@@ -152,7 +154,7 @@ def _sources(origin: Origin) -> Iterator[Path]:
     if origin.path is not None and Path(origin.path).is_absolute():
         yield Path(origin.path).resolve()
         if (checkpoint := find_checkpoint(origin.path, "model.path")) and settings_of(checkpoint).saves_in_part:
-            yield from _sources(checkpoint.run.origin)
+            yield from _sources(base_of(checkpoint))
 
 
 def _refuse_foreign(out: Path, names: list[str]) -> None:
@@ -184,6 +186,16 @@ def _publish(out: Path, plan: Plan, record: dict) -> None:
     for name in (RECORD, *record["files"]):
         (out / name).parent.mkdir(exist_ok=True)
         (out / STAGING / name).replace(out / name)
+    _set_aside_other_scores(out)
+
+
+def _set_aside_other_scores(out: Path) -> None:
+    """Those of the weights that were here before."""
+    with suppress(OSError, ValueError, KeyError, TypeError, InputError):  # there are none, or they are someone else's
+        scored = json.loads((out / "eval.json").read_bytes())
+        if out.samefile(scored["model"]) and scored["fingerprint"] != origin_of(str(out)).fingerprint:
+            log.info("The scores of the earlier weights are now in %s.", set_aside(out / "eval.json"))
+            set_aside(out / "eval.jsonl")
 
 
 def _earlier_files(out: Path) -> list[str]:

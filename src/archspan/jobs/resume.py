@@ -8,6 +8,7 @@ from archspan.checkpoint.manifest import Checkpoint
 from archspan.checkpoint.model import StoredModel, check_shapes, find_checkpoint, open_model, settings_of
 from archspan.config.course import Course, setting
 from archspan.config.schema import LENGTH_KEYS, Settings
+from archspan.data.stream import Data
 from archspan.errors import InputError
 from archspan.models.config import read_fields
 from archspan.quant.description import FIELD
@@ -54,13 +55,15 @@ def check_same_teacher(checkpoint: Checkpoint, teacher: StoredModel | None) -> N
         _refuse_because(checkpoint, f"the weights in teacher.path are not those that the run began with, in {before}")
 
 
-def check_same_course(checkpoint: Checkpoint, course: Course, data_fingerprint: str) -> None:
+def check_same_course(checkpoint: Checkpoint, course: Course, data: Data) -> None:
     before, settings, progress = settings_of(checkpoint), course.settings, checkpoint.run.progress
-    if data_fingerprint != checkpoint.run.data.fingerprint:
+    if data.fingerprint != checkpoint.run.data.fingerprint:
         keys = (*(f"data.{key}" for key, _ in settings.data if key != "cache"), "model.tokenizer")
         for key in _changed(before, settings, keys):
             _refuse(checkpoint, key, before, settings)
-        _refuse_because(checkpoint, "the contents of data.path, or the tokenizer's, have changed")
+        names = ", ".join(own.name for own in data.sources if own.fingerprint not in checkpoint.run.data.positions)
+        which = names and f" for {names}"
+        _refuse_because(checkpoint, f"the contents of data.path, or the tokenizer's, have changed{which}")
 
     for module in (
         sorted(before.optimizer.module_lr.keys() | settings.optimizer.module_lr.keys()) if progress.step else ()

@@ -14,18 +14,24 @@ from typing import Any, Literal
 
 import torch
 
-from archspan.checkpoint.store import flush, is_run, run_record
+from archspan.checkpoint.store import is_run, run_record
+from archspan.config.course import setting
 from archspan.config.load import as_toml, updated
-from archspan.config.rules import Placement
 from archspan.config.schema import Settings
+from archspan.disk import write_atomically
 from archspan.errors import InputError
+from archspan.jobs.inputs import Inputs
 from archspan.jobs.shortages import writing_to
+from archspan.jobs.sidecars import as_json
 from archspan.lock import locked
 
 log = logging.getLogger(__name__)
 
 State = Literal["running", "stopped", "finished", "failed"]
 Line = dict[str, Any]
+
+# Defaults that follow other settings or the hardware. Whoever runs config.toml gets them anew.
+DERIVED = ("train.micro_batch", "train.precision", "optimizer.min_lr", "optimizer.decay_steps")
 
 
 class RunFolder:
@@ -60,9 +66,11 @@ class RunFolder:
                 "choose another `out` to start again."
             )
 
-    def begin(self, settings: Settings, placement: Placement, device: torch.device, step: int) -> None:
-        """Records a start after `step`."""
+    def begin(self, inputs: Inputs, settings: Settings, device: torch.device) -> None:
+        """Records a start. `settings` are those of `inputs`, with their defaults filled in."""
+        placement, step = inputs.placement, inputs.progress.step
         layout = {"ranks": placement.ranks, "dp": placement.dp, **settings.layout.model_dump(), "from_step": step}
+        derived = ["out", *(key for key in DERIVED if setting(inputs.settings, key) is None)]
         gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else None
         packages = {name: version(name) for name in ("archspan", "torch", "transformers")}
         self._update(
@@ -73,22 +81,29 @@ class RunFolder:
             versions={**packages, "python": platform.python_version(), "cuda": torch.version.cuda},
             hardware={"device": gpu or "cpu", "machine": platform.machine(), "ranks_per_node": placement.per_node},
             layouts=[*run_record(self.path).get("layouts", []), layout],
+            origin=inputs.model.origin.model_dump(exclude_none=True),
+            derived={key: value for key in derived if (value := setting(settings, key)) is not None},
         )
         # Without `stop_at`, so that running the file carries on.
-        _replace(self.path / "config.toml", as_toml(updated(settings, {"train.stop_at": None})))
+        write_atomically(self.path / "config.toml", as_toml(updated(settings, {"train.stop_at": None})).encode())
 
     @contextmanager
     def metrics_after(self, step: int) -> Iterator[Callable[[Line], None]]:
-        """A function that adds a line. The lines of later steps go, since those steps' weights were lost."""
+        """A function that adds a line. Those of later steps move to the logs, since their weights were lost."""
         with self._metrics.open("a+b") as file:
             file.seek(end := 0)
-            with suppress(ValueError, LookupError, TypeError):  # a crash can tear the last line
-                for text in file:
-                    if not text.endswith(b"\n") or (line := json.loads(text))["step"] > step:
-                        break
-                    self.last_metrics, end = line, end + len(text)
-            if file.seek(0, os.SEEK_END) > end:
-                log.warning("The run got beyond step %d, but has no later checkpoint. It goes on from there.", step)
+            for text in file:
+                with suppress(ValueError, LookupError, TypeError):  # a crash can tear a line
+                    if text.endswith(b"\n") and (line := json.loads(text))["step"] <= step:
+                        self.last_metrics, end = line, file.tell()
+            file.seek(end)
+            if later := file.read():
+                with (dropped := self.path / "logs" / "dropped-metrics.jsonl").open("ab") as kept:
+                    kept.write(later.removesuffix(b"\n") + b"\n")
+                log.warning(
+                    "The run got beyond step %d, but has no later checkpoint. It takes those steps again, and their "
+                    "metrics move to %s.", step, dropped,
+                )  # fmt: skip
             file.truncate(end)
 
             def add(line: Line) -> None:
@@ -122,7 +137,7 @@ class RunFolder:
 
     def _update(self, **fields: Any) -> None:
         record = run_record(self.path) | fields | {"updated": datetime.now(UTC).isoformat(timespec="seconds")}
-        _replace(self._record, json.dumps(record, indent=2) + "\n")
+        write_atomically(self._record, as_json(record))
 
 
 class _LogFile(logging.FileHandler):
@@ -145,10 +160,3 @@ def _native_errors_to(path: Path) -> Iterator[None]:
     os.dup2(terminal, 2)
     sys.stderr.close()
     sys.stderr = python
-
-
-def _replace(path: Path, text: str) -> None:
-    draft = path.with_name(f".{path.name}")
-    draft.write_text(text, encoding="utf-8")
-    flush(draft)
-    draft.replace(path)

@@ -1,5 +1,6 @@
 """Opens a job's second model, and sees that the two fit: a teacher, a reference, or a draft and its target."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -100,4 +101,4 @@ def _speaking_of(key: str) -> Iterator[None]:
         yield
     except InputError as error:
         message = str(error).replace(", or set model.init=random", "")
-        raise InputError(message.replace("model.path", key).replace("model.config.", f"{key}: ")) from None
+        raise InputError(re.sub(r"model\.path(?!=)", key, message).replace("model.config.", f"{key}: ")) from None

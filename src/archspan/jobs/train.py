@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from rich.console import Console
 
-from archspan.checkpoint.model import find_checkpoint
+from archspan.checkpoint.model import StoredModel, find_checkpoint
 from archspan.checkpoint.quantized import Unpacked
 from archspan.checkpoint.store import PINNED
 from archspan.checkpoint.tensors import Overlaid, Tensors
@@ -63,7 +63,8 @@ def _prepared(settings: Settings, ranks: int, per_node: int) -> Iterator[Inputs]
         if not inputs.resumed:
             folder.require_nothing_lost()
         store_of(settings).clean()
-        _pin_base(inputs)
+        _pin(inputs.model if settings.saves_in_part else None)
+        _pin(inputs.teacher)
         try:
             yield inputs
         except BaseException as error:
@@ -88,13 +89,9 @@ def _checked_inputs(settings: Settings, ranks: int, per_node: int) -> Inputs:
     return inputs
 
 
-def _pin_base(inputs: Inputs) -> None:
-    """Checkpoints of only what learns need the base, so the run that the base is from must not prune it."""
-    if (
-        inputs.settings.saves_in_part
-        and (path := inputs.model.origin.path)
-        and (base := find_checkpoint(path, "model.path"))
-    ):
+def _pin(model: StoredModel | None) -> None:
+    """A resume reads it again, so the run that it is from must not prune it."""
+    if model and model.origin.path and (base := find_checkpoint(model.origin.path, "model.path")):
         try:
             (base.folder / PINNED).touch()
         except OSError as error:
@@ -141,7 +138,7 @@ def _recording(
     start, takers = inputs.progress, []
     with ExitStack() as stack:
         if world.rank == 0:
-            folder.begin(course.settings, inputs.placement, world.device, start.step)
+            folder.begin(inputs, course.settings, world.device)
             steps = range(start.step + 1, course.last_step(start.step, start.samples) + 1)
             takers.append(stack.enter_context(folder.metrics_after(start.step)))
             takers.append(stack.enter_context(reporting(course.settings, console, steps)))

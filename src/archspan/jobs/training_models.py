@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from archspan.checkpoint.manifest import Checkpoint
-from archspan.checkpoint.model import StoredModel, continued_model, find_checkpoint, open_model
+from archspan.checkpoint.model import StoredModel, continued_model, find_checkpoint, is_gone, open_model, settings_of
 from archspan.config.generate import DraftSettings
 from archspan.config.load import updated
 from archspan.config.schema import ModelSettings, Settings
@@ -31,6 +31,7 @@ def open_models(settings: Settings, resumed: Checkpoint | None = None, weightles
     )
     _check_objective(settings)
     if resumed:
+        named = _as_it_began(named, resumed)
         model = continued_model(resumed, settings.model, {})
     elif settings.train.fork:
         if (forked := find_checkpoint(settings.train.fork, "train.fork")) is None:
@@ -54,6 +55,14 @@ def open_models(settings: Settings, resumed: Checkpoint | None = None, weightles
     _check_lora_targets(settings, model)
     _check_modules(settings, model)
     return Models(model, teacher, unquantized, forked)
+
+
+def _as_it_began(teacher: ModelSettings, resumed: Checkpoint) -> ModelSettings:
+    """The run or the hub's branch that it names may have moved on."""
+    before, origin = settings_of(resumed).teacher, resumed.run.teacher
+    if origin is None or is_gone(origin.path) or (before.path, before.revision) != (teacher.path, teacher.revision):
+        return teacher
+    return teacher.model_copy(update={"path": origin.path, "revision": origin.revision})
 
 
 def _check_objective(settings: Settings) -> None:
