@@ -310,3 +310,12 @@ def test_a_pages_links_lead_somewhere(page):
 
 def test_the_readme_links_every_page():
     assert [page for page in PAGES if f"](docs/{page})" not in prose("README.md")] == ["README.md"]
+
+
+def test_each_speed_on_a_gpu_names_the_commit_that_it_was_measured_at():
+    sections = {(page, own) for page in PAGES for own in prose(page).split("\n## ") if own.startswith("Speed")}
+    measured = [(page, own) for page, own in sections if page != "README.md" and "H200" in own]
+    assert [page for page, own in measured if not re.search(r"commits?\s+`[0-9a-f]{7}`", own)] == []
+    (headlines,) = (own for page, own in sections if page == "README.md")
+    for figure in re.findall(r"\| (\d[\d,.]*\d)", headlines):
+        assert any(figure in own for _, own in measured), figure

@@ -9,13 +9,17 @@ import torch
 from tokenizers.processors import TemplateProcessing
 
 import archspan
+from archspan.checkpoint.model import open_model
+from archspan.config.load import load_settings
 from archspan.data.sample import IGNORED
 from archspan.data.tokenizer import load_tokenizer
 from archspan.models.config import decoder_of
 from archspan.models.eagle3 import checked_taps
+from archspan.nn.block import FROZEN
 from archspan.recipes import recipe_files
 from archspan.submission import JobFiles
 from tests.data.reading import END, all_ids, conversations, opened, write_jsonl
+from tests.pictures import save_halves
 from tests.quantized import CONFIGS, on_text, write_mmlu
 from tests.reference import (
     gradients_of,
@@ -119,3 +123,15 @@ def test_a_job_that_starts_later_runs_the_code_that_was_submitted(tmp_path, monk
     archspan.submit(tmp_path / "job.toml", wait=True)
     assert "edited since" in plugin.read_text()
     assert JobFiles(tmp_path / "out", "use").log.read_text().split()[-1] == "submitted"
+
+
+@pytest.mark.parametrize("kind", [*CONFIGS, "vision"])
+def test_a_frozen_model_has_no_tensor_but_its_weights_which_could_stay_on_the_cpu(kind, tmp_path):
+    if kind == "vision":
+        halves = {key.replace("__", "."): value for key, value in save_halves(tmp_path, QWEN3).items()}
+        decoder = open_model(load_settings(None, halves).model, 0).decoder
+    else:
+        decoder = decoder_of(CONFIGS[kind])
+    blocks = [*decoder.blocks(FROZEN), *(decoder.vision.blocks(FROZEN) if decoder.vision else ())]
+    for module in (module for block in blocks for module in block.modules()):
+        assert not [*module.buffers(), *filter(torch.is_tensor, vars(module).values())], module

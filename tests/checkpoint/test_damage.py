@@ -80,7 +80,8 @@ def test_with_no_whole_checkpoint_nothing_starts_again_and_nothing_reads_it(name
     assert saved_steps(out) == [4]
     assert name in refusal(archspan.train, None, source | {"out": tmp_path / "a", "train.fork": out, "train.steps": 5})
     if not name.startswith("square"):
-        assert name in refusal(archspan.export, None, {"out": tmp_path / "b", "model.path": out})
+        message = refusal(archspan.export, None, {"out": tmp_path / "b", "model.path": out})
+        assert name in message and "earlier checkpoint" in message
         assert name in refusal(archspan.generate, None, {"generate.prompt": "a", "model.path": out})
 
 

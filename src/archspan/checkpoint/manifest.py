@@ -21,7 +21,10 @@ Kind = Literal["weights", "mean", "square"]  # master weights, and the optimizer
 
 
 class Damaged(InputError):
-    """A checkpoint's files are not what was written."""
+    """A checkpoint's files are not what was written. Its argument says which, and how."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} Restore it, or name an earlier checkpoint's folder."
 
 
 class Origin(BaseModel):

@@ -152,9 +152,9 @@ def with_absolute_paths(settings: Settings) -> Settings:
     return updated(settings, changes).model_copy(update={"data": absolute_paths(settings.data)})
 
 
-def _newest_whole(store: FolderStore, hosts: Group | None = None) -> tuple[Checkpoint | None, dict[int, Damaged]]:
+def _newest_whole(store: FolderStore, hosts: Group | None = None) -> tuple[Checkpoint | None, dict[int, str]]:
     """Also what is wrong with the newer ones. With `hosts`, which must all call this, tensors are verified too."""
-    damage: dict[int, Damaged] = {}
+    damage: dict[int, str] = {}
     for step in reversed(hosts.share(store.steps())[0] if hosts else store.steps()):
         try:
             checkpoint = Checkpoint.open(store.fetch(step))
@@ -162,7 +162,7 @@ def _newest_whole(store: FolderStore, hosts: Group | None = None) -> tuple[Check
                 checkpoint.verify(hosts)
             return checkpoint, damage
         except Damaged as error:
-            damage[step] = error
+            damage[step] = error.args[0]
     if damage:
         newest = damage[max(damage)]
         raise InputError(f"out has no whole checkpoint to resume: {newest} Restore it, or choose another `out`.")
