@@ -181,3 +181,5 @@ def test_scores_stay_with_their_own_weights_only(original, unbroken, documents, 
 def test_an_adapter_is_refused_where_peft_would_give_it_another_base(original, documents, tmp_path):
     train(tmp_path / "run", documents, config={"rms_norm_eps": 0.1}, model__path=original, lora__rank=2)
     assert "model.config.rms_norm_eps" in refusal(export, tmp_path / "run", tmp_path / "adapter", adapter=True)
+    train(tmp_path / "same", documents, config={"vocab_size": LLAMA["vocab_size"]}, model__path=original, lora__rank=2)
+    assert (export(tmp_path / "same", tmp_path / "adapter", adapter=True) / "adapter_config.json").exists()

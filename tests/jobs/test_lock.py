@@ -4,6 +4,7 @@ import fcntl
 import signal
 import socket
 import time
+from contextlib import ExitStack
 from functools import partial
 
 import pytest
@@ -11,6 +12,7 @@ import pytest
 import archspan
 from archspan import lock
 from archspan.jobs import train as train_job
+from archspan.jobs.scratch import scratch
 from archspan.reports.find import find_runs
 from tests.jobs.running import assert_same_losses, faulty_run, record, refusal, train, wait_until
 from tests.small import column
@@ -76,3 +78,12 @@ def test_a_run_made_while_this_job_read_its_data_is_resumed_and_not_overwritten(
     train(tmp_path, documents, checkpoint__every=2)
     assert [layout["from_step"] for layout in record(tmp_path)["layouts"]] == [0, 2]
     assert column(tmp_path, "step") == [1, 2, 3, 4]
+
+
+def test_a_job_gets_a_scratch_folder_that_is_given_up_while_it_waits(tmp_path, monkeypatch):
+    with ExitStack() as first:
+        first.enter_context(scratch(tmp_path, ".work"))
+        monkeypatch.setattr(lock.time, "sleep", lambda _: first.close())
+        with scratch(tmp_path, ".work"):
+            assert lock.seems_held(tmp_path / ".work")
+    assert not list(tmp_path.iterdir())

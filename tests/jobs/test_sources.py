@@ -1,11 +1,13 @@
 """A verb uses the weights that the user means, and loses none of them on the way."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 
 import archspan
-from tests.jobs.running import assert_identical, train
+from tests.jobs.running import assert_identical, refusal, train
+from tests.pictures import save_halves, write_captions
 from tests.reference import save_reference
 from tests.small import QWEN3, run_settings, saved_steps
 
@@ -70,6 +72,26 @@ def test_a_finished_lora_run_finds_a_base_that_moved_with_it_or_whose_new_place_
         merged(new / "run")
     archspan.train(new / "run/config.toml", {"model.path": new / "aside"})
     assert merged(new / "run") == expected
+
+
+@pytest.mark.parametrize("key", ["model.path", "model.vision"])
+def test_the_command_that_mends_a_moved_base_works_for_a_fork_and_for_an_encoder(key, documents, tmp_path):
+    (old := tmp_path / "old").mkdir()
+    if key == "model.path":
+        save_reference(old / "base", QWEN3)
+        first = run_settings(old / "first", documents, {}, model__path=old / "base", lora__rank=2, train__steps=1)
+        archspan.train(None, first)
+        archspan.train(None, first | {"out": old / "run", "train.fork": old / "first", "train.steps": 2})
+    else:
+        halves = save_halves(old, QWEN3) | {"data__seq_len": 96, "train__steps": 1}
+        first = run_settings(old / "run", write_captions(tmp_path), {}, **halves, model__freeze=["vision", "language"])
+        archspan.train(None, first)
+    new = old.rename(tmp_path / "new")
+    moved = (new / Path(first[key]).name).rename(tmp_path / "moved")
+    export = {"model.path": new / "run", "out": tmp_path / "out"}
+    assert f"`archspan train {new}/run/config.toml {key}=NEW`" in refusal(archspan.export, None, export)
+    archspan.train(new / "run/config.toml", {key: moved})
+    assert (archspan.export(None, export) / "model.safetensors").exists()
 
 
 def test_a_student_keeps_its_teacher_while_that_run_goes_on(documents, tmp_path):

@@ -89,7 +89,8 @@ class StoredModel:
             return self._open_joined(origin, origin.vision, hosts)
         if origin.path is None:
             return self._drawn(origin)
-        cure = f"Put it back, or run `archspan train RUN/config.toml {key}=NEW` once with its new place."
+        config = self.folder and self.folder.parent.parent / "config.toml"
+        cure = f"Put it back, or run `archspan train {config} {key}=NEW` once with its new place."
         if is_gone(origin.path):
             cure += "" if self.decoder.vision else " export.adapter=true works without it."
             raise InputError(f"{key}: the run needs its base model, which was in {origin.path}. {cure}")
@@ -110,7 +111,8 @@ class StoredModel:
             )
         if not settings.saves_in_part:
             return learned
-        own = replace(self, fields=read_fields(checkpoint.folder / "config.json"))  # such as before a joining
+        fields = read_fields(checkpoint.folder / "config.json")  # such as before a joining
+        own = replace(self, fields=fields, folder=checkpoint.folder)
         base = own._usually_named(own._open(base_of(checkpoint), hosts))
         whole = Overlaid(Renamed(learned, lambda name: None if ".lora_" in name else name), base)
         return Merged(whole, learned, settings.lora.scale) if settings.lora else whole

@@ -64,10 +64,10 @@ def check_states(inputs: Inputs, course: Course) -> None:
     folder, draft = Path(str(course.settings.teacher.states)), cast(Draft, inputs.model.decoder)
     target, dtype = cast(Decoder, inputs.teaching), DTYPES[precision_of(course.settings)]
     fingerprint = inputs.teacher.origin.fingerprint if inputs.teacher else None
-    record = {"format_version": 1, "teacher": fingerprint, "layers": draft.taps(target), "dtype": str(dtype)}
+    record = {"format_version": 2, "teacher": fingerprint, "layers": draft.taps(target), "dtype": str(dtype)}
     if (claimed := (folder / RECORD).is_file()) and (folder / RECORD).read_bytes() != as_json(record):
         raise InputError(
-            f"teacher.states: {folder} is of another target, other layers or another precision, or its {RECORD} is "
+            f"teacher.states: {folder} is of another target, other layers, precision or format, or its {RECORD} is "
             "damaged. Name a new folder."
         )
     tokens = sum(len(sample().tokens) for sample in _unwritten(inputs, course))

@@ -7,10 +7,18 @@ from pathlib import Path
 
 from rich.console import Console
 
-from archspan.checkpoint.model import StoredModel, base_of, find_checkpoint, open_finished_model, settings_of
+from archspan.checkpoint.model import (
+    StoredModel,
+    base_of,
+    find_checkpoint,
+    is_gone,
+    open_finished_model,
+    open_model,
+    settings_of,
+)
 from archspan.checkpoint.quantized import Packed, packing_of
 from archspan.checkpoint.tensors import Tensors
-from archspan.config.schema import Settings
+from archspan.config.schema import ModelSettings, Settings
 from archspan.engine.engine import DTYPES
 from archspan.errors import InputError
 from archspan.jobs.launch import launch
@@ -58,7 +66,11 @@ def _adapter_plan(model: StoredModel, settings: Settings, hosts: Group | None) -
     if checkpoint is None or (lora := settings_of(checkpoint).lora) is None:
         raise InputError("export.adapter = true, but model.path is not a LoRA run. Unset it to export the model.")
     base = base_of(checkpoint)
-    if base.path and (changed := settings_of(checkpoint).model.config):
+    changed = [*settings_of(checkpoint).model.config]
+    if changed and base.path and not is_gone(base.path):
+        theirs = open_model(ModelSettings(path=base.path, revision=base.revision), 0).fields
+        changed = [key for key in changed if model.fields.get(key) != theirs.get(key)]
+    if changed and base.path:
         raise InputError(
             f"export.adapter = true, but PEFT would load the base without the run's model.config.{min(changed)}. "
             "Unset it to export the merged model."

@@ -5,7 +5,15 @@ from pathlib import Path
 from typing import NoReturn
 
 from archspan.checkpoint.manifest import Checkpoint
-from archspan.checkpoint.model import StoredModel, check_shapes, find_checkpoint, open_model, settings_of
+from archspan.checkpoint.model import (
+    StoredModel,
+    base_of,
+    check_shapes,
+    find_checkpoint,
+    is_gone,
+    open_model,
+    settings_of,
+)
 from archspan.config.course import Course, setting
 from archspan.config.schema import LENGTH_KEYS, Settings
 from archspan.data.stream import Data
@@ -37,10 +45,12 @@ def check_same_run(checkpoint: Checkpoint, settings: Settings) -> None:
     for key in _changed(before, settings, OF_THE_RUN):
         _refuse(checkpoint, key, before, settings)
     if before.train.fork or settings.train.fork:
-        for key in _changed(before, settings, ("train.fork", "model.path", "model.config")):
+        for key in _changed(before, settings, ("train.fork", "model.config")):
             _refuse(checkpoint, key, before, settings)
+        if _changed(before, settings, ("model.path",)):
+            _check_origin(checkpoint, _named_model(checkpoint, settings), before, settings)
     elif _must_compare(before, settings):
-        model = open_model(settings.model, settings.seed)
+        model = _named_model(checkpoint, settings)
         _check_origin(checkpoint, model, before, settings)
         fields = read_fields(checkpoint.folder / "config.json")
         unstated = {"transformers_version", "_name_or_path", *([FIELD] if settings.quantize else [])}
@@ -52,7 +62,8 @@ def check_same_run(checkpoint: Checkpoint, settings: Settings) -> None:
 def check_same_teacher(checkpoint: Checkpoint, teacher: StoredModel | None) -> None:
     if (teacher and teacher.origin.fingerprint) != (checkpoint.run.teacher and checkpoint.run.teacher.fingerprint):
         before = checkpoint.run.teacher and checkpoint.run.teacher.path
-        _refuse_because(checkpoint, f"the weights in teacher.path are not those that the run began with, in {before}")
+        why = f"the weights in teacher.path are not those that the run began with, in {before}"
+        _refuse_because(checkpoint, f"{why} (if that has moved, name its new place)")
 
 
 def check_same_course(checkpoint: Checkpoint, course: Course, data: Data) -> None:
@@ -92,7 +103,7 @@ def check_fork(checkpoint: Checkpoint, settings: Settings, model: StoredModel) -
         )
     other_encoder = settings.model.vision not in (None, before.model.vision)
     if other_encoder or settings.model.path not in (None, before.model.path, settings.train.fork):
-        _check_origin(checkpoint, open_model(settings.model, settings.seed), before, settings)
+        _check_origin(checkpoint, _named_model(checkpoint, settings), before, settings)
     if not settings.saves_in_part:
         stored = checkpoint.tensors("weights")
         check_shapes(stored, model.random, "train.fork")
@@ -100,12 +111,23 @@ def check_fork(checkpoint: Checkpoint, settings: Settings, model: StoredModel) -
             raise InputError(f"train.fork has a trained tensor {min(lost)}, for which model.config leaves no place.")
 
 
+def _named_model(checkpoint: Checkpoint, settings: Settings) -> StoredModel:
+    """Of its two halves, one that the settings still name at its old place is taken from where it has moved."""
+    named, before = settings.model, settings_of(checkpoint).model
+    base = base_of(checkpoint, named)
+    places = {"path": base.path, "vision": base.vision and base.vision.path}
+    moved = {
+        key: now for key, now in places.items() if is_gone(old := getattr(named, key)) and old == getattr(before, key)
+    }
+    return open_model(named.model_copy(update=moved), settings.seed)
+
+
 def _must_compare(before: Settings, settings: Settings) -> bool:
     """Under the same words, only local files can have changed. A run that was the start may have gone on since."""
     if _changed(before, settings, ("model.path", "model.revision", "model.init", "model.config", "model.vision")):
         return True
     path, encoder = settings.model.path, settings.model.vision
-    if encoder is not None and Path(encoder).is_absolute() and not Path(encoder).exists():
+    if is_gone(encoder):
         return False
     return path is not None and Path(path).exists() and find_checkpoint(path, "model.path") is None
 

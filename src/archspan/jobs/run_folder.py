@@ -92,18 +92,19 @@ class RunFolder:
         """A function that adds a line. Those of later steps move to the logs, since their weights were lost."""
         with self._metrics.open("a+b") as file:
             file.seek(end := 0)
+            beyond = False
             for text in file:
                 with suppress(ValueError, LookupError, TypeError):  # a crash can tear a line
-                    if text.endswith(b"\n") and (line := json.loads(text))["step"] <= step:
+                    if (line := json.loads(text))["step"] > step:
+                        beyond = True
+                    elif text.endswith(b"\n"):
                         self.last_metrics, end = line, file.tell()
             file.seek(end)
             if later := file.read():
                 with (dropped := self.path / "logs" / "dropped-metrics.jsonl").open("ab") as kept:
                     kept.write(later.removesuffix(b"\n") + b"\n")
-                log.warning(
-                    "The run got beyond step %d, but has no later checkpoint. It takes those steps again, and their "
-                    "metrics move to %s.", step, dropped,
-                )  # fmt: skip
+                why = f"The run got beyond step {step}, but has no later checkpoint. Those steps' metrics move"
+                log.warning("%s to %s.", why if beyond else "A damaged line of metrics moves", dropped)
             file.truncate(end)
 
             def add(line: Line) -> None:

@@ -14,9 +14,12 @@ def scratch(out: Path, name: str) -> Iterator[None]:
     folder = out / name
     with ExitStack() as held:
         with writing_to(out):
-            folder.mkdir(exist_ok=True)
             held.callback(_remove_if_unused, folder)
-            held.enter_context(locked(folder))
+            while True:
+                folder.mkdir(exist_ok=True)
+                with suppress(FileNotFoundError):  # a job that this one waited for has ended, and removed it
+                    held.enter_context(locked(folder))
+                    break
         yield
 
 

@@ -68,9 +68,9 @@ def read_metrics(folder: Path, keys: Sequence[str] = KEYS) -> Metrics:
                 text = text[: text.rfind(b"\n") + 1]
             try:
                 parts.append(_parsed(text, schema))
-            except pa.ArrowInvalid as error:
+            except pa.ArrowInvalid:
                 number = lines + _first_bad_line(text, schema)
-                raise InputError(f"{path}, line {number}, is not a step's metrics: {error}. Remove it.") from None
+                raise InputError(f"{path}, line {number}, is not a step's metrics. Remove that line.") from None
             lines += text.count(b"\n")
     return dict(zip(schema.names, np.concatenate(parts, axis=1), strict=True))
 
