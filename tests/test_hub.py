@@ -216,3 +216,14 @@ def test_a_cap_in_tokens_stops_the_downloads(server, monkeypatch):
     data_set(server, *(f"{n:02}.jsonl" for n in range(20)))
     assert all_ids("hf://datasets/org/name/*.jsonl", max_tokens=12) == as_bytes("00.jsonl", "01")
     assert not any(server.requests[f"GET {n:02}.jsonl"] for n in range(4, 20))
+
+
+def test_a_timeout_of_years_means_no_limit(server, tmp_path):
+    env = os.environ | {
+        "HF_ENDPOINT": constants.ENDPOINT,
+        "HF_HOME": str(tmp_path),
+        "HF_HUB_ETAG_TIMEOUT": "2000000000",
+    }
+    code = "from archspan.hub import model_folder; model_folder('org/name', key='model.path')"
+    subprocess.run([sys.executable, "-c", code], env=env | {"HF_HUB_OFFLINE": "0"}, check=True)
+    assert server.requests["GET config.json"] == 1

@@ -32,6 +32,9 @@ if TYPE_CHECKING:
 PAUSES = (1, 2, 4, 8, 16, 32, 60)
 """Seconds between attempts."""
 
+# Sites set it to years to mean no limit. Above 24 days, httpcore2 fails with an OverflowError when it connects.
+constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, 24 * 3600)
+
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
 VOCABULARY_FILES = ("tokenizer.json", "*.model", "vocab.json", "vocab.txt", "tekken.json")
 SMALL_FILES = (

@@ -1,6 +1,7 @@
 import json
 import os
 import platform
+import subprocess
 import sys
 from importlib import metadata
 from unittest.mock import patch
@@ -111,3 +112,8 @@ def test_a_kernel_that_fails_or_errs_is_found(twin, fault):
     assert module._kernel_fault(torch.device("cpu")) is None
     with patch.object(module, "rms_norm", **twin):
         assert fault in module._kernel_fault(torch.device("cpu"))
+
+
+def test_it_does_not_wait_for_transformers_to_be_imported():
+    code = "import sys, archspan.jobs.doctor; sys.exit('transformers' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)

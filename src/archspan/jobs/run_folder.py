@@ -10,7 +10,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
@@ -20,10 +20,11 @@ from archspan.config.load import as_toml, updated
 from archspan.config.schema import Settings
 from archspan.disk import write_atomically
 from archspan.errors import InputError
-from archspan.jobs.inputs import Inputs
 from archspan.jobs.shortages import writing_to
-from archspan.jobs.sidecars import as_json
 from archspan.lock import locked
+
+if TYPE_CHECKING:
+    from archspan.jobs.inputs import Inputs
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +67,7 @@ class RunFolder:
                 "choose another `out` to start again."
             )
 
-    def begin(self, inputs: Inputs, settings: Settings, device: torch.device) -> None:
+    def begin(self, inputs: "Inputs", settings: Settings, device: torch.device) -> None:
         """Records a start. `settings` are those of `inputs`, with their defaults filled in."""
         placement, step = inputs.placement, inputs.progress.step
         layout = {"ranks": placement.ranks, "dp": placement.dp, **settings.layout.model_dump(), "from_step": step}
@@ -138,7 +139,7 @@ class RunFolder:
 
     def _update(self, **fields: Any) -> None:
         record = run_record(self.path) | fields | {"updated": datetime.now(UTC).isoformat(timespec="seconds")}
-        write_atomically(self._record, as_json(record))
+        write_atomically(self._record, json.dumps(record, indent=2).encode() + b"\n")
 
 
 class _LogFile(logging.FileHandler):
