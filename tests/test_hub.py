@@ -225,5 +225,5 @@ def test_a_timeout_of_years_means_no_limit(server, tmp_path):
         "HF_HUB_ETAG_TIMEOUT": "2000000000",
     }
     code = "from archspan.hub import model_folder; model_folder('org/name', key='model.path')"
-    subprocess.run([sys.executable, "-c", code], env=env | {"HF_HUB_OFFLINE": "0"}, check=True)
+    subprocess.run([sys.executable, "-c", code], env=env | {"HF_HUB_OFFLINE": "0", "HF_TOKEN": ""}, check=True)
     assert server.requests["GET config.json"] == 1
