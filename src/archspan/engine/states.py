@@ -114,13 +114,12 @@ class StateReader(LanguageModel):
 
 def _read(path: Path, device: torch.device) -> Tensor:
     try:
-        ((written, stored),) = load_file(path).items()
-        states = pinned(stored, device) if device.type == "cuda" else stored.clone()
+        ((written, states),) = load_file(path).items()
         if _checksum(states) != written:
             raise ValueError("it does not match its checksum")
     except (OSError, SafetensorError, ValueError) as error:
         raise InputError(f"teacher.states: cannot read {path} ({error}). Remove it, and run again.") from None
-    return states
+    return pinned(states, device) if device.type == "cuda" else states.clone()
 
 
 def _checksum(states: Tensor) -> str:
