@@ -1,8 +1,13 @@
 """Writes that a kill cannot tear, and that lose nothing."""
 
+import json
 import os
 from itertools import count
 from pathlib import Path
+
+
+def as_json(content: object) -> bytes:
+    return json.dumps(content, indent=2).encode() + b"\n"
 
 
 def flush(path: Path) -> None:

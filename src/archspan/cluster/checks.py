@@ -16,13 +16,13 @@ from archspan.data.indexed import Indexed
 from archspan.data.locations import training_locations
 from archspan.data.mmlu import read_subjects
 from archspan.data.sources import Opener
+from archspan.disk import as_json
 from archspan.errors import ArchspanError, InputError
 from archspan.hub import model_folder
 from archspan.jobs.inputs import require_length
 from archspan.jobs.opening import as_quantized, open_to_quantize, open_to_run, placed
 from archspan.jobs.planning import described_gpu, first_choice, gpu_at_hand, planner_of, require_room
 from archspan.jobs.progress import check_trackers
-from archspan.jobs.sidecars import as_json
 from archspan.jobs.teacher import open_draft, open_reference
 from archspan.jobs.training_models import open_models
 from archspan.registry import load_plugins

@@ -15,7 +15,7 @@ from archspan.config.course import Course
 from archspan.config.load import updated
 from archspan.data.combine import spread_over
 from archspan.data.sample import IGNORED, Sample
-from archspan.disk import write_atomically
+from archspan.disk import as_json, write_atomically
 from archspan.engine.batch import in_steps
 from archspan.engine.drafting import DRAFTS_WORDS, Target
 from archspan.engine.engine import DTYPES, Engine
@@ -26,7 +26,6 @@ from archspan.errors import InputError
 from archspan.jobs.inputs import Inputs
 from archspan.jobs.opening import precision_of
 from archspan.jobs.progress import counting
-from archspan.jobs.sidecars import as_json
 from archspan.models import Decoder
 from archspan.models.eagle3 import Draft
 from archspan.parallel.boxes import Box

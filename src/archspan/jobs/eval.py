@@ -13,7 +13,7 @@ from archspan.checkpoint.model import StoredModel
 from archspan.config.load import as_table, updated
 from archspan.config.rules import Placement
 from archspan.config.schema import Settings
-from archspan.disk import write_atomically
+from archspan.disk import as_json, write_atomically
 from archspan.engine.batch import Batch, in_steps
 from archspan.engine.engine import Engine
 from archspan.engine.memory import FORWARD_ROWS, MICROS_PER_STAGE
@@ -24,7 +24,6 @@ from archspan.jobs.opening import open_to_run, placed, precision_of
 from archspan.jobs.progress import counting
 from archspan.jobs.scoreboard import gates, missed, show
 from archspan.jobs.shortages import writing_to
-from archspan.jobs.sidecars import as_json
 from archspan.jobs.tasks import TASKS, Task
 from archspan.jobs.teacher import open_reference, teacher_weights
 from archspan.jobs.watch import patiently

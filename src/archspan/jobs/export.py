@@ -19,12 +19,13 @@ from archspan.checkpoint.model import (
 from archspan.checkpoint.quantized import Packed, packing_of
 from archspan.checkpoint.tensors import Tensors
 from archspan.config.schema import ModelSettings, Settings
+from archspan.disk import as_json
 from archspan.engine.engine import DTYPES
 from archspan.errors import InputError
 from archspan.jobs.launch import launch
 from archspan.jobs.model_folder import Plan, claimed, plan_of, write_folder
 from archspan.jobs.opening import as_quantized
-from archspan.jobs.sidecars import as_json, tokenizer_files
+from archspan.jobs.sidecars import tokenizer_files
 from archspan.parallel.group import Group
 from archspan.parallel.world import World
 

@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 from archspan.config.schema import Settings
 from archspan.data.marks import MARK, PART, as_parts, as_string
 from archspan.data.prompts import Prompt
-from archspan.disk import set_aside, write_atomically
+from archspan.disk import as_json, set_aside, write_atomically
 from archspan.jobs.scratch import scratch
-from archspan.jobs.sidecars import as_json
 
 log = logging.getLogger(__name__)
 

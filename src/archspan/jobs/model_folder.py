@@ -18,12 +18,12 @@ from archspan.checkpoint.quantized import Packed
 from archspan.checkpoint.saver import write_tensors
 from archspan.checkpoint.tensors import Given, Overlaid, Tensors, whole_tensors
 from archspan.config.schema import Settings
-from archspan.disk import set_aside
+from archspan.disk import as_json, set_aside
 from archspan.engine.engine import DTYPES
 from archspan.engine.memory import peak_bytes
 from archspan.errors import InputError, RunError
 from archspan.jobs.scratch import scratch
-from archspan.jobs.sidecars import as_json, config_files, tokenizer_files
+from archspan.jobs.sidecars import config_files, tokenizer_files
 from archspan.models.config import with_dtype
 from archspan.models.eagle3 import Draft
 from archspan.models.quantized import readers_of

@@ -18,7 +18,7 @@ from archspan.checkpoint.store import is_run, run_record
 from archspan.config.course import setting
 from archspan.config.load import as_toml, updated
 from archspan.config.schema import Settings
-from archspan.disk import write_atomically
+from archspan.disk import as_json, write_atomically
 from archspan.errors import InputError
 from archspan.jobs.shortages import writing_to
 from archspan.lock import locked
@@ -139,7 +139,7 @@ class RunFolder:
 
     def _update(self, **fields: Any) -> None:
         record = run_record(self.path) | fields | {"updated": datetime.now(UTC).isoformat(timespec="seconds")}
-        write_atomically(self._record, json.dumps(record, indent=2).encode() + b"\n")
+        write_atomically(self._record, as_json(record))
 
 
 class _LogFile(logging.FileHandler):

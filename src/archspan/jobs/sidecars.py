@@ -7,6 +7,7 @@ from pathlib import Path
 from archspan.checkpoint.joining import taking_parts
 from archspan.checkpoint.model import StoredModel
 from archspan.data.tokenizer import load_chat_template, load_tokenizer
+from archspan.disk import as_json
 from archspan.hub import VOCABULARY_FILES, model_folder
 from archspan.jobs.inputs import Inputs
 from archspan.quant.description import MODELOPT_FILE
@@ -56,10 +57,6 @@ def tokenizer_files(model: StoredModel, chat_template: str | None) -> dict[str, 
         file = "chat_template.jinja" if use == "default" else f"additional_chat_templates/{use}.jinja"
         files[file] = (taking_parts(text) if model.decoder.vision else text).encode()
     return files
-
-
-def as_json(content: object) -> bytes:
-    return json.dumps(content, indent=2).encode() + b"\n"
 
 
 def _tokenizer_files(name: str | None) -> dict[str, bytes]:
