@@ -1,7 +1,4 @@
-import os
-
 import pytest
-import torch
 
 from tests.jobs.running import Job
 
@@ -17,11 +14,3 @@ def start(pool, tmp_path_factory):
     yield start
     for job in jobs:
         job.close()
-
-
-@pytest.fixture
-def every_core():
-    before = torch.get_num_threads()
-    torch.set_num_threads(os.cpu_count())
-    yield
-    torch.set_num_threads(before)

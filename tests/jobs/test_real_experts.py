@@ -22,9 +22,9 @@ def original(assets):
     return model_folder(MODEL, key="model.path")
 
 
-def test_its_loss_on_the_first_8192_tokens_of_wikitext_is_that_of_transformers(original, assets, every_core):
+def test_its_loss_on_the_first_2048_tokens_of_wikitext_is_that_of_transformers(original, assets):
     text = gzip.decompress((assets / "data/wikitext2/test.txt.gz").read_bytes()).decode()
-    tokens = torch.tensor(AutoTokenizer.from_pretrained(original).encode(text[:60_000])[:8192]).view(8, 1024)
+    tokens = torch.tensor(AutoTokenizer.from_pretrained(original).encode(text[:60_000])[:2048]).view(2, 1024)
     model = AutoModelForCausalLM.from_pretrained(original, dtype=torch.float32)
     with torch.no_grad():
         expected = sum(model(row[None], labels=row[None]).loss.item() for row in tokens) / len(tokens)

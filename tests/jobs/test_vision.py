@@ -123,15 +123,20 @@ def test_a_run_does_not_resume_with_other_modules_frozen_or_another_encoder(tmp_
     assert "model.vision is" in refusal(archspan.train, None, run | {"model.vision": other})
 
 
-def test_the_real_smolvlm_has_the_loss_of_transformers_and_learns(assets, tmp_path, every_core):
+def test_the_real_smolvlm_has_the_loss_of_transformers_and_learns(assets, tmp_path):
     folder = tmp_path / "smolvlm"
     shutil.copytree(model_folder(SMOLVLM, key="model.path"), folder)
     sizes = json.loads((folder / "preprocessor_config.json").read_text()) | {"size": {"longest_edge": 512}}
     (folder / "preprocessor_config.json").write_text(json.dumps(sizes))  # one tile an image, rather than up to 17
-    run = {"model.path": folder, "data.path": assets / "data/images/llava.json", "data.seq_len": 512, "ranks": 1}
+    # An image before the words, one after them, none, and two. test_images.py compares every picture's pixels.
+    photos, shapes = assets / "data/images", ("astronaut", "brick", "text_only_2", "two_images_2")
+    rows = {row["id"]: row for row in json.loads((photos / "llava.json").read_text())}
+    (tmp_path / "rows.json").write_text(json.dumps([rows[name] for name in shapes]))
+    data = {"data.path": tmp_path / "rows.json", "data.image_root": photos, "data.seq_len": 288}
+    run = {"model.path": folder, "ranks": 1} | data
     stream = open_inputs(load_settings(None, run)).data
     samples = [stream.stream()[number] for number in range(stream.epoch)]
-    assert len(samples) > 1
+    assert len(shapes) > len(samples) > 1
 
     model, total = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32), 0
     for sample in samples:
@@ -141,7 +146,7 @@ def test_the_real_smolvlm_has_the_loss_of_transformers_and_learns(assets, tmp_pa
             pixels = torch.cat(list(map(torch.from_numpy, own)))[None] if own else None
             tokens, targets = (torch.from_numpy(x[start : start + length]) for x in (sample.tokens, sample.targets))
             with torch.no_grad():
-                logits = model(input_ids=tokens[None], pixel_values=pixels).logits[0]
+                logits = model(input_ids=tokens[None], pixel_values=pixels).logits[0].double()  # fp32 drops terms
             total, start = total + torch.nn.functional.cross_entropy(logits, targets, reduction="sum"), start + length
     expected = total / sum((sample.targets >= 0).sum() for sample in samples)
 
