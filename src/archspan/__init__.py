@@ -130,5 +130,7 @@ def _imported(name: str) -> ModuleType:
     try:
         return import_module(name)
     finally:
+        gc.freeze()
+        gc.unfreeze()  # which leaves them in the oldest generation, with no walk for each of the younger ones
         if collecting:
             gc.enable()

@@ -32,6 +32,7 @@ def main(folder: Path) -> None:
     if rank is None:
         sys.exit("archspan starts its workers itself.")
     work = resolve_name(job["work"])
+    gc.freeze()  # so that no collection walks over what was imported
     gc.enable()
     result = as_rank(
         rank,
