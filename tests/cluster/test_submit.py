@@ -139,13 +139,14 @@ def test_submitting_again_runs_what_failed_or_changed_and_what_follows_it(submit
     assert [runs(submit.out / name) for name in ("a", "b", "b.earlier-1", "c", "d")] == [1, 1, 1, 2, 1]
 
 
-def test_changed_data_trains_anew_while_another_layout_carries_on(submit, documents, tmp_path):
+def test_changed_data_trains_anew_while_another_layout_carries_on(submit, warm_python, documents, tmp_path):
     (data := tmp_path / "data.jsonl").write_bytes(documents.read_bytes())
-    submit(run_settings("", data, train__stop_at=2), wait=True)
-    submit(run_settings("", data, train__micro_batch=3), wait=True)
+    run = run_settings("", data, cluster__python=warm_python)
+    submit(run | {"train.stop_at": 2}, wait=True)
+    submit(run | {"train.micro_batch": 3}, wait=True)
     assert [own["from_step"] for own in record(submit.out / "train")["layouts"]] == [0, 2]
     data.write_text(documents.read_text() + '{"text": "one more"}\n')
-    submit(run_settings("", data), wait=True)
+    submit(run, wait=True)
     assert [own["from_step"] for own in record(submit.out / "train")["layouts"]] == [0]
     assert column(submit.out / "train.earlier-1", "step") == [1, 2, 3, 4]
 
@@ -254,14 +255,15 @@ def test_a_point_that_cannot_fit_is_listed_and_a_swept_value_reaches_its_job(tmp
     assert settings_of(tmp_path, "train/2")["checkpoint"] == {"save": False}
 
 
-def test_a_search_runs_the_points_that_it_chose_and_none_that_breaks_a_rule(submit, documents):
+def test_a_search_runs_the_points_that_it_chose_and_none_that_breaks_a_rule(submit, warm_python, documents):
     sweep = {
         "method": "optuna",
         "trials": 2,
         "optimizer.lr": {"low": 1e-4, "high": 1e-2, "log": True},
         "layout.tp": [1, 3],
     }
-    found = submit(run_settings("", documents), [{"name": "train", "sweep": sweep}], wait=True)
+    settings = run_settings("", documents, cluster__python=warm_python)
+    found = submit(settings, [{"name": "train", "sweep": sweep}], wait=True)
     assert found == {"train/1": "finished", "train/2": "finished", "train/refused-1": "refused"}
     rates = [settings_of(submit.out, f"train/{number}")["optimizer"]["lr"] for number in (1, 2)]
     assert [max(column(submit.out / "train" / own, "lr")) for own in "12"] == rates
