@@ -1,6 +1,8 @@
 PYTHON ?= python3
 # One more than two cores, since some tests wait.
 WORKERS ?= 3
+# The kernel gives malloc huge pages, and malloc keeps 64 MiB in hand, so that a new tensor seldom faults page by page.
+MALLOC := GLIBC_TUNABLES=glibc.malloc.hugetlb=1:glibc.malloc.top_pad=67108864
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
@@ -14,7 +16,7 @@ demo: .venv/installed
 	$(BIN)/archspan generate model.path=runs/tiny 'generate.prompt=The value of' generate.max_tokens=120 generate.temperature=0.5
 
 test: .venv/installed-dev
-	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n $(WORKERS) --dist loadgroup --no-loadscope-reorder
+	$(MALLOC) PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n $(WORKERS) --dist loadgroup --no-loadscope-reorder
 
 test-peers: .venv/installed-dev .venv-peers/installed
 	$(BIN)/pytest tests/peers
