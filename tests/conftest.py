@@ -19,7 +19,11 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Which tests share a worker: those on Slurm, since two clusters' jobs would meet at one port, and a file's."""
+    """Which tests share a worker: those on Slurm, since two clusters' jobs would meet at one port, and a file's.
+
+    The others come last, and fill the time of the workers that finish first.
+    """
+    items.sort(key=lambda item: bool(item.get_closest_marker("any_worker")))
     for item in items:
         if not item.get_closest_marker("xdist_group") and not item.get_closest_marker("any_worker"):
             item.add_marker(pytest.mark.xdist_group("slurm" if "slurm" in item.fixturenames else item.module.__name__))

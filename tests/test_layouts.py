@@ -34,8 +34,6 @@ from tests.small import (
     worst,
 )
 
-pytestmark = pytest.mark.any_worker
-
 STEPS_EACH = 2
 MOST_RANKS = 4 if GPU else 8
 
@@ -297,6 +295,7 @@ def measured_run(out, documents, steps, **options):
     )  # fmt: skip
 
 
+@pytest.mark.any_worker
 @pytest.mark.parametrize("ring", RINGS)
 def test_every_layout_of_a_ring_matches_one_process(ring, pool, documents, chat, models, tmp_path):
     table, options, tolerances = RINGS[ring]
