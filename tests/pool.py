@@ -47,6 +47,7 @@ def _serve(rank, pipe):
             error.add_note(traceback.format_exc())
             pipe.send((None, error))
         gc.collect()  # closes the connections of a job that didn't go through a verb
+        set_aside()
 
 
 class Pool:
