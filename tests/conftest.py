@@ -53,6 +53,14 @@ def private_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def private_temporary_folder():
+    """Ranks that are killed leave their temporary files behind, and so does torchrun."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TMPDIR", folder)
+        yield
+
+
 @pytest.fixture(scope="session")
 def pool():
     ranks = Pool()
