@@ -139,6 +139,18 @@ def test_submitting_again_runs_what_failed_or_changed_and_what_follows_it(submit
     assert [runs(submit.out / name) for name in ("a", "b", "b.earlier-1", "c", "d")] == [1, 1, 1, 2, 1]
 
 
+def test_an_export_that_lost_its_weights_is_written_again(submit, models):
+    settings, steps = {"model.path": str(models / "dense")}, [{"name": "served", "verb": "export"}]
+    submit(settings, steps, wait=True)
+    weights = submit.out / "served" / "model.safetensors"
+    written = weights.stat().st_mtime_ns
+    submit(settings, steps, wait=True)
+    assert weights.stat().st_mtime_ns == written
+    weights.unlink()
+    submit(settings, steps, wait=True)
+    assert weights.exists()
+
+
 def test_changed_data_trains_anew_while_another_layout_carries_on(submit, warm_python, documents, tmp_path):
     (data := tmp_path / "data.jsonl").write_bytes(documents.read_bytes())
     run = run_settings("", data, cluster__python=warm_python)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from archspan.cluster.steps import Planned
 from archspan.errors import InputError
+from archspan.jobs.model_folder import exported_files
 from archspan.submission import Job, JobFiles, State
 
 
@@ -26,7 +27,7 @@ def fates_of(planned: list[Planned], folder: Path) -> dict[str, Fate]:
             states[job.name] = files.last_state()
             continue
         fates[job.name], states[job.name] = Fate(state, afresh), state
-        if afresh or job.verb == "run" or not files.out.exists():
+        if afresh or job.verb == "run" or not _is_there(job, files.out):
             remade |= {job.name} if state == "waiting" else set()
     return fates
 
@@ -46,5 +47,12 @@ def _is_ruled_out(job: Job, before: list[State]) -> bool:
 def _stands(job: Job, files: JobFiles) -> bool:
     """A command's gate is asked again, since what it reads is not known."""
     results = ("finished",) if job.verb == "run" else ("finished", "gate_missed")
-    is_there = job.verb in ("doctor", "report") or files.out.exists()
+    is_there = job.verb in ("doctor", "report") or _is_there(job, files.out)
     return files.last_key() == job.key and files.last_state() in results and is_there
+
+
+def _is_there(job: Job, out: Path) -> bool:
+    if job.verb not in ("export", "quantize"):
+        return out.exists()
+    names = exported_files(out.resolve())
+    return bool(names) and all((out / name).exists() for name in names)

@@ -92,7 +92,7 @@ def claimed(out: Path, origin: Origin, plan: Plan) -> Iterator[None]:
     for folder in _sources(origin):
         if folder.is_relative_to(out):
             raise InputError(f"out: {out} holds the model that is being read. Choose another folder.")
-    earlier = _earlier_files(out)
+    earlier = exported_files(out)
     if not earlier:
         _refuse_foreign(out, [path.name for path in out.glob("*") if path.name != SCRATCH])
     # What was added beside an earlier export stays, so it must be neither overwritten nor loaded in this one's place.
@@ -181,7 +181,7 @@ def _publish(out: Path, plan: Plan, record: dict) -> None:
     for name, content in (plan.files | {RECORD: as_json(record)}).items():
         (out / STAGING / name).parent.mkdir(exist_ok=True)
         (out / STAGING / name).write_bytes(content)
-    for name in reversed(_earlier_files(out)):
+    for name in reversed(exported_files(out)):
         (out / name).unlink(missing_ok=True)
     for name in (RECORD, *record["files"]):
         (out / name).parent.mkdir(exist_ok=True)
@@ -198,7 +198,7 @@ def _set_aside_other_scores(out: Path) -> None:
             set_aside(out / "eval.jsonl")
 
 
-def _earlier_files(out: Path) -> list[str]:
+def exported_files(out: Path) -> list[str]:
     try:
         record = json.loads((out / RECORD).read_bytes())
         names = record["files"] if record["written_by"] == "archspan" else []
