@@ -40,10 +40,21 @@ def raise_an_error():
     raise ZeroDivisionError("the objective broke")
 
 
+class Late(Exception):
+    def __str__(self):
+        os.kill(os.getpid(), signal.SIGTERM)  # as torchrun does, once another rank has died
+        return "the signal came"
+
+
+def raise_before_a_signal():
+    raise Late
+
+
 ACTIONS = {
     "wait": wait_for_a_signal,
     "hang": spin,
     "raise": raise_an_error,
+    "late": raise_before_a_signal,
     "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
     "freeze": lambda: os.kill(os.getpid(), signal.SIGSTOP),
 }

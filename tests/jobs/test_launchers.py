@@ -17,6 +17,8 @@ from tests.small import run_settings, saved_steps, stored, worst
 pytestmark = pytest.mark.xdist_group("slurm")
 
 LAUNCHERS = ("ranks", "torchrun", "srun")
+# Of a launcher that sees a rank's death before the other ranks do.
+NOTICES = r"srun: error: node.: tasks? [0-9-]+: Killed|W.* Sending process \d+ closing signal SIGTERM"
 
 
 @pytest.fixture
@@ -43,7 +45,7 @@ def messages(job):
 
 def assert_failed_with(job, out, pattern):
     assert job.status() != 0
-    assert re.match(rf"(srun: error: node.: tasks? [0-9-]+: Killed\n)*archspan: {pattern}", job.stderr), job.stderr
+    assert re.match(rf"(({NOTICES})\n)*archspan: {pattern}", job.stderr), job.stderr
     assert len(job.ranks) > 1
     assert not any(map(is_alive, job.ranks))
     assert record(out)["state"] == "failed"
@@ -84,6 +86,7 @@ def test_a_second_ctrl_c_ends_the_job_at_once(name, launch, tmp_path):
     ("name", "fault", "pattern"),
     [
         *((name, "raise 1 3", "rank 1 failed: ZeroDivisionError: the objective broke") for name in LAUNCHERS),
+        ("ranks", "late 1 3", "rank 1 failed: Late: the signal came"),
         ("ranks", "kill 1 3", "rank 1 was killed by SIGKILL"),
         ("torchrun", "kill 1 3", "rank 1 died"),
         ("srun", "kill 1 3", "rank 1 died"),

@@ -9,8 +9,11 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 
 
 @contextmanager
-def on_stop_signals(action: Callable[[int], None]) -> Iterator[None]:
-    """A second Ctrl-C interrupts as usual."""
+def on_stop_signals(action: Callable[[int], None], past_errors: bool = False) -> Iterator[None]:
+    """A second Ctrl-C interrupts as usual.
+
+    `past_errors` is for a rank that ends once it has reported one. Its launcher's SIGTERM must not cut that short.
+    """
     interrupted = False
 
     def handle(number: int, _: object) -> None:
@@ -24,6 +27,9 @@ def on_stop_signals(action: Callable[[int], None]) -> Iterator[None]:
     earlier = {number: signal.signal(number, handle) for number in numbers}
     try:
         yield
+    except BaseException:
+        earlier = {} if past_errors else earlier
+        raise
     finally:
         for number, handler in earlier.items():
             signal.signal(number, handler)

@@ -117,7 +117,7 @@ def _train_on_rank(settings: Settings, world: World, console: Console, inputs: I
         with_copies = updated(course.settings, {"train.fp8_copies": choice.fp8_copies})
 
         signals: list[int] = []
-        with on_stop_signals(signals.append):
+        with on_stop_signals(signals.append, past_errors=world.size > 1):
             with (
                 _recording(folder, inputs, course, world, console) as record,
                 explaining_lack_of_memory(world, lambda: smaller_than_given(planner)),
