@@ -3,9 +3,13 @@ import re
 from statistics import fmean
 
 import pytest
+import torch
 from safetensors.torch import save_file
 
-from archspan.quant.formats import Scheme
+from archspan.engine import calibration
+from archspan.engine.observers import tamed
+from archspan.quant.formats import Scheme, nearest
+from archspan.quant.gptq import gptq
 from tests.quantized import CONFIGS, files_of, perplexity, quantize
 from tests.reference import save_reference
 
@@ -45,9 +49,31 @@ def test_smoothing_keeps_the_function_and_tames_large_channels(kind, documents, 
     assert smooth < 0.5 * rough
 
 
-def test_each_sample_has_its_own_divergence(models, documents, tmp_path):
-    out = quantize(models / "dense", documents, tmp_path)
-    result = perplexity(out, documents, eval__reference=models / "dense", out=out)
-    each = [json.loads(line)["kl"] for line in (out / "eval.jsonl").read_text().splitlines()]
-    assert len(set(each)) == len(each)
-    assert fmean(each) == pytest.approx(result["kl"])
+def test_gptq_takes_care_of_the_rows_that_start_a_document(models, documents, tmp_path, monkeypatch):
+    def divergence_at_starts(rows_to_a_start):
+        monkeypatch.setattr(calibration, "ROWS_TO_A_START", rows_to_a_start)
+        out = quantize(models / "dense", documents, tmp_path / str(rows_to_a_start), "nvfp4-weights", data__seq_len=256)
+        how = {"data__seq_len": 1, "eval__limit": 400, "eval__reference": models / "dense", "out": out}
+        result, lines = perplexity(out, documents, **how), (out / "eval.jsonl").read_text().splitlines()
+        assert fmean(json.loads(line)["kl"] for line in lines) == pytest.approx(result["kl"])
+        return result["kl"]
+
+    assert divergence_at_starts(calibration.ROWS_TO_A_START) < 0.8 * divergence_at_starts(10**6)
+
+
+def test_outsized_rows_leave_gptq_its_gain_on_the_others():
+    torch.manual_seed(0)
+    weights, scheme = torch.randn(1, 24, 256), Scheme("int4", 128, None)
+    usual = torch.randn(600, 40) @ torch.randn(40, 256) + torch.randn(600, 256)
+    sinks = torch.zeros(40, 256).index_fill_(1, torch.tensor([7, 99]), 1e5)
+    rows = torch.cat([usual, sinks, torch.zeros(900, 256)])  # the zeros are an expert's padding
+
+    def error(solved):
+        return (usual @ (solved.values() - weights)[0].T).square().sum()
+
+    def solved_on(x):
+        return gptq(weights, (x.T @ x)[None], torch.zeros(1, 256, 256), scheme, torch.float32)
+
+    assert tamed(rows, rows)[1][:600].equal(usual)
+    assert error(solved_on(tamed(rows, rows)[1])) < 0.5 * error(nearest(weights, scheme, torch.float32))
+    assert error(solved_on(rows)) > 0.5 * error(nearest(weights, scheme, torch.float32))

@@ -6,15 +6,17 @@ and the block is loaded again from them, so that later blocks see what a reader 
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from archspan.checkpoint.quantized import Unpacked, packing_of
 from archspan.checkpoint.saver import write_tensors
 from archspan.checkpoint.tensors import Overlaid, Random, Tensors, whole_tensors
-from archspan.data.sample import Sample
+from archspan.data.sample import IGNORED, Sample
 from archspan.engine.batch import Loader
 from archspan.engine.engine import load_weights
 from archspan.engine.loads import Loads
@@ -40,6 +42,19 @@ from archspan.quant.formats import Quantized, nearest, scale_onto
 from archspan.quant.gptq import gptq
 
 SOLVED_ELEMENTS = {"cuda": 2**28, "cpu": 2**22}  # of the experts that are solved together, or of their Hessians
+ROWS_TO_A_START = 16
+
+
+def _with_starts(sample: Sample) -> Sample:
+    """Some of its tokens come again, each as a document of its own.
+
+    A document's first row becomes the sink of all the others' attention, and where rounding upsets that, the whole
+    document is lost. One such row in a sample is too few for GPTQ to take care of them.
+    """
+    distinct = np.unique(sample.tokens)
+    starts = distinct[:: -(-len(distinct) * ROWS_TO_A_START // len(sample.tokens))]
+    tokens, targets = np.append(sample.tokens, starts), np.append(sample.targets, np.full_like(starts, IGNORED))
+    return replace(sample, tokens=tokens, targets=targets, lengths=sample.lengths + (1,) * len(starts))
 
 
 class _Headless(LanguageModel):
@@ -67,7 +82,7 @@ class Calibration:
         """The packed tensors, and the others that have changed. `done` hears how many blocks are, out of how many."""
         stages, world, loader = self._stages, self._world, Loader(self._towers, micro_batch, self._world)
         if samples:
-            (batch,) = loader.batches(read, [range(samples)])
+            (batch,) = loader.batches((lambda n: _with_starts(read(n))) if self._gptq else read, [range(samples)])
             actions = self._handling(block_by_block(stages.graph, batch.micros, self._gptq), done)
             Runner(stages, Loads(stages, 0, world), "none", world).follow(actions, batch, False, "calibration")
         else:

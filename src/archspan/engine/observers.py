@@ -19,6 +19,8 @@ from archspan.nn.moe import MoE
 from archspan.nn.rounding import CacheRounding
 from archspan.nn.router import Router
 
+LONGEST_ROW = 4  # times the median, in the moments
+
 
 class Observers:
     def __init__(self, block: Block, originals: dict[Context, Rows] | None, device: torch.device) -> None:
@@ -74,7 +76,8 @@ class Observers:
         x = self._real(given[0]) if segments is None else given[0]
         _keep_largest(self.largest[linear], x, segments)
         if linear in self._first:
-            for total, left in zip(self.moments[linear], (x, self._first.pop(linear) - x), strict=True):
+            original, x = tamed(self._first.pop(linear), x)
+            for total, left in zip(self.moments[linear], (x, original - x), strict=True):
                 _add_outer(total, left, x, segments)
         elif self.moments:
             self._first[linear] = x
@@ -89,6 +92,13 @@ class Observers:
         extra = (self._context.positions + self._context.tokens) % router.routing.experts
         self._first[router] = torch.cat([routed[0], extra[:, None]], 1), nn.functional.pad(routed[1], (0, 1))
         return self._first[router]
+
+
+def tamed(original: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+    """Both, with outsized rows scaled down. An attention sink's would outweigh all the others together."""
+    norms = torch.maximum(*(torch.linalg.vector_norm(own, 2, 1, keepdim=True).float() for own in (original, x)))
+    factors = (LONGEST_ROW * norms.where(norms > 0, torch.nan).nanmedian() / norms).nan_to_num(1).clamp(max=1)
+    return original * factors.to(x.dtype), x * factors.to(x.dtype)
 
 
 def _keep_largest(largest: Tensor, x: Tensor, segments: Segments | None) -> None:
