@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from archspan.kernels.activation import QUICK_SLOPE
-from archspan.kernels.fp8_triton import empty_rows, reciprocal, row_numbers, scale_for, store_rows
+from archspan.kernels.fp8_triton import empty_rows, last_first, reciprocal, row_numbers, scale_for, store_rows
 from archspan.kernels.tiles import blocks, row_tile
 
 FORWARD = {"elements": 4096, "per_thread": 64}
@@ -18,7 +18,7 @@ def _activation_forward(
     x: tl.tensor, weights: tl.tensor, out: tl.tensor, scales: tl.tensor, rows: int,
     GATED: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, column = row_numbers(tl.program_id(0), ROWS), tl.arange(0, BLOCK)[None, :]
+    row, column = row_numbers(last_first(), ROWS), tl.arange(0, BLOCK)[None, :]
     at, inside = row * (1 + GATED) * WIDTH + column, (row < rows) & (column < WIDTH)
     first = tl.load(x + at, inside, 0.0).to(tl.float32)
     if GATED:
@@ -44,7 +44,7 @@ def _activation_backward(
     grad: tl.tensor, x: tl.tensor, weights: tl.tensor, out: tl.tensor, scales: tl.tensor, grad_weights: tl.tensor,
     rows: int, GATED: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, column = row_numbers(tl.program_id(0), ROWS), tl.arange(0, BLOCK)[None, :]
+    row, column = row_numbers(last_first(), ROWS), tl.arange(0, BLOCK)[None, :]
     at, inside = row * (1 + GATED) * WIDTH + column, (row < rows) & (column < WIDTH)
     first = tl.load(x + at, inside, 0.0).to(tl.float32)
     upstream = tl.load(grad + row * WIDTH + column, inside, 0.0).to(tl.float32)

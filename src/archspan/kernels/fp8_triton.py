@@ -50,6 +50,12 @@ def store_rows(
 
 
 @triton.jit
+def last_first() -> tl.tensor:
+    """A program's number from the end. What the kernel before wrote last is still in the L2 cache."""
+    return tl.num_programs(0) - 1 - tl.program_id(0)
+
+
+@triton.jit
 def row_numbers(tile: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
     return tl.cast(tile, tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
 
@@ -59,7 +65,7 @@ def _cast_rows(
     x: tl.tensor, out: tl.tensor, scales: tl.tensor, rows: int,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, column = row_numbers(tl.program_id(0), ROWS), tl.arange(0, BLOCK)[None, :]
+    row, column = row_numbers(last_first(), ROWS), tl.arange(0, BLOCK)[None, :]
     values = tl.load(x + row * WIDTH + column, (row < rows) & (column < WIDTH), 0.0).to(tl.float32)
     store_rows(out, scales, values, row, rows, WIDTH)
 
@@ -74,7 +80,7 @@ def cast_rows(x: Tensor) -> Tensor:
 
 @triton.jit
 def _weight_scale(weight: tl.tensor, scale: tl.tensor, size: int, BLOCK: tl.constexpr) -> None:
-    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    at = last_first().to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     largest = tl.max(tl.abs(tl.load(weight + at, at < size, 0.0).to(tl.float32)))
     tl.atomic_max(scale, scale_for(largest).to(tl.int32, bitcast=True), sem="relaxed")
 

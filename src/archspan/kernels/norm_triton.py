@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from archspan.kernels.fp8_triton import empty_rows, row_numbers, store_rows
+from archspan.kernels.fp8_triton import empty_rows, last_first, row_numbers, store_rows
 from archspan.kernels.tiles import blocks, row_tile
 
 FORWARD = {"elements": 4096, "per_thread": 64}
@@ -24,7 +24,7 @@ def _norm_forward(
     x: tl.tensor, branch: tl.tensor, weight: tl.tensor, total: tl.tensor, out: tl.tensor, scales: tl.tensor,
     rows: int, eps: float, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, column = row_numbers(tl.program_id(0), ROWS), tl.arange(0, BLOCK)[None, :]
+    row, column = row_numbers(last_first(), ROWS), tl.arange(0, BLOCK)[None, :]
     at, inside = row * WIDTH + column, (row < rows) & (column < WIDTH)
     values = tl.load(x + at, inside, 0.0)
     if branch is not None:
@@ -56,7 +56,7 @@ def _norm_backward(
     gain = tl.load(weight + column, column < WIDTH, 0.0).to(tl.float32)
     partial = tl.zeros([ROWS, BLOCK], tl.float32)
     for tile in tl.range(tl.program_id(0), tl.cdiv(rows, ROWS), tl.num_programs(0), num_stages=STAGES):
-        row = row_numbers(tile, ROWS)
+        row = row_numbers(tl.cdiv(rows, ROWS) - 1 - tile, ROWS)
         at, inside = row * WIDTH + column, (row < rows) & (column < WIDTH)
         x = tl.load(total + at, inside, 0.0).to(tl.float32)
         upstream = tl.load(grad + at, inside, 0.0).to(tl.float32)

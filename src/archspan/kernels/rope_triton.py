@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from archspan.kernels.fp8_triton import empty_rows, reciprocal, scale_for
+from archspan.kernels.fp8_triton import empty_rows, last_first, reciprocal, scale_for
 from archspan.kernels.tiles import power_of_two
 
 FORWARD = {"per_thread": 16}
@@ -64,7 +64,7 @@ def _rope_forward(
     qkv: tl.tensor, q_gain: tl.tensor, k_gain: tl.tensor, cosines: tl.tensor, sines: tl.tensor,
     q: tl.tensor, k: tl.tensor, eps: float, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr,
 ) -> None:  # fmt: skip
-    row = tl.program_id(0).to(tl.int64)
+    row = last_first().to(tl.int64)
     cos, sin = cosines + row * HALF, sines + row * HALF
     x = qkv + row * (HEADS + 2 * KV_HEADS) * 2 * HALF
     _rotate(x, q_gain, q + row * HEADS * 2 * HALF, cos, sin, eps, HEADS, HALF)
@@ -129,7 +129,7 @@ def _rope_backward(
     k_sum1 = tl.zeros(_tile(KV_HEADS, HALF)[0].shape, tl.float32)
     q_sum2, k_sum2 = q_sum1, k_sum1
     for token in range(tl.program_id(0), rows, tl.num_programs(0)):
-        row = tl.cast(token, tl.int64)
+        row = tl.cast(rows - 1 - token, tl.int64)
         at = row * (Q + 2 * KV)
         cos, sin = cosines + row * HALF, sines + row * HALF
         v1, v2 = _load(grad_v + row * KV, KV_HEADS, HALF)
