@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 from archspan.engine import calibration
-from archspan.engine.observers import tamed
+from archspan.engine.observers import evened
 from archspan.quant.formats import Scheme, nearest
 from archspan.quant.gptq import gptq
 from tests.quantized import CONFIGS, files_of, perplexity, quantize
@@ -74,6 +74,5 @@ def test_outsized_rows_leave_gptq_its_gain_on_the_others():
     def solved_on(x):
         return gptq(weights, (x.T @ x)[None], torch.zeros(1, 256, 256), scheme, torch.float32)
 
-    assert tamed(rows, rows)[1][:600].equal(usual)
-    assert error(solved_on(tamed(rows, rows)[1])) < 0.5 * error(nearest(weights, scheme, torch.float32))
+    assert error(solved_on(evened(rows, rows)[1])) < 0.5 * error(nearest(weights, scheme, torch.float32))
     assert error(solved_on(rows)) > 0.5 * error(nearest(weights, scheme, torch.float32))

@@ -19,8 +19,6 @@ from archspan.nn.moe import MoE
 from archspan.nn.rounding import CacheRounding
 from archspan.nn.router import Router
 
-LONGEST_ROW = 4  # times the median, in the moments
-
 
 class Observers:
     def __init__(self, block: Block, originals: dict[Context, Rows] | None, device: torch.device) -> None:
@@ -35,7 +33,7 @@ class Observers:
             part: torch.zeros(part.count, part.weight.local_shape[1], device=device) for part in self.linears
         }
         self.largest |= {part: torch.zeros(2, device=device) for part in self.caches}
-        # [2, matrices, K, K] The sums of x^T x, and of (original - x)^T x.
+        # [2, matrices, K, K] The sums of x^T x, and of (original - x)^T x, over `evened` rows.
         self.moments = {
             part: torch.zeros(2, part.count, *[part.weight.local_shape[1]] * 2, device=device)
             for part in (() if originals is None else self.linears)
@@ -76,7 +74,7 @@ class Observers:
         x = self._real(given[0]) if segments is None else given[0]
         _keep_largest(self.largest[linear], x, segments)
         if linear in self._first:
-            original, x = tamed(self._first.pop(linear), x)
+            original, x = evened(self._first.pop(linear), x)
             for total, left in zip(self.moments[linear], (x, original - x), strict=True):
                 _add_outer(total, left, x, segments)
         elif self.moments:
@@ -94,11 +92,11 @@ class Observers:
         return self._first[router]
 
 
-def tamed(original: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-    """Both, with outsized rows scaled down. An attention sink's would outweigh all the others together."""
-    norms = torch.maximum(*(torch.linalg.vector_norm(own, 2, 1, keepdim=True).float() for own in (original, x)))
-    factors = (LONGEST_ROW * norms.where(norms > 0, torch.nan).nanmedian() / norms).nan_to_num(1).clamp(max=1)
-    return original * factors.to(x.dtype), x * factors.to(x.dtype)
+def evened(original: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+    """Both, with rows of about unit length. An attention sink's would outweigh all the others together."""
+    norms = torch.maximum(*(torch.linalg.vector_norm(own, 2, 1, keepdim=True) for own in (original, x)))
+    norms = norms.where(norms > 0, 1)
+    return original / norms, x / norms
 
 
 def _keep_largest(largest: Tensor, x: Tensor, segments: Segments | None) -> None:
