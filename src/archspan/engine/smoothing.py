@@ -8,7 +8,6 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from archspan.nn.attention import Attention
 from archspan.nn.layer import Layer, Mixer
@@ -46,17 +45,6 @@ class Smoothing:
                     factors = self.columns[mlp.last] = _factors(energies[mlp.last])
                     gates = torch.ones_like(factors)
                     self.rows[mlp.first] = torch.cat([gates, 1 / factors], 1) if mlp.gated else factors.rsqrt()
-            if type(mixer) is Attention and mixer.first in energies and mixer.last in energies:
-                self._smooth_values(mixer, energies[mixer.last])
-
-    def _smooth_values(self, attention: Attention, energy: Tensor) -> None:
-        """The heads that share a value's channel share its factor. A bias, or a cache's scale, would have to follow."""
-        if attention.first.bias is not None or attention.cache is not None:
-            return
-        heads = energy.view(attention.sizes.kv_heads, -1, attention.sizes.head_dim)
-        factors = _factors(heads.mean(1).flatten())
-        self.columns[attention.last] = factors.view(len(heads), 1, -1).expand_as(heads).reshape(1, -1)
-        self.rows[attention.first] = pad(1 / factors, (attention.first.width - len(factors), 0), value=1)[None]
 
     def weights(self, linear: Linear, chosen: slice, weights: Tensor) -> Tensor:
         """Of its `chosen` matrices."""

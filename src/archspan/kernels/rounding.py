@@ -42,6 +42,14 @@ def rounded(x: Tensor, scales: Tensor, grid: Grid, by_block: bool) -> Tensor:
     return snapped(values / steps, grid).mul_(steps).view(x.shape).to(x.dtype)
 
 
+def rounded_backward(grad: Tensor, x: Tensor, scales: Tensor, grid: Grid) -> Tensor:
+    """Of `rounded` by block, with each value's error held at its share of its block's largest value."""
+    values, grads, errors = (own.unflatten(1, (-1, BLOCK)) for own in (x, grad, rounded(x, scales, grid, True) - x))
+    place = values.abs().argmax(2, keepdim=True)
+    largest, pull = values.gather(2, place), (grads * errors).sum(2, keepdim=True)
+    return grads.scatter_add(2, place, pull / largest.where(largest != 0, 1)).flatten(1)
+
+
 @kernel
 def sweep(columns: Tensor, steps: Tensor, factor: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
     """GPTQ on up to 16 columns [M, B, N] of M matrices: each is rounded in turn, and those after it take its error.

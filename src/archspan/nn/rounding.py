@@ -5,13 +5,13 @@ Scales are weights that nothing moves. A matrix's have a row for each of its row
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from archspan.kernels.grouped import Segments
-from archspan.kernels.rounding import FP8, rounded
+from archspan.kernels.rounding import FP8, Grid, rounded, rounded_backward
 from archspan.nn.matmul import Matmul
 from archspan.parallel.boxes import Box
 from archspan.parallel.collectives import mirrored
@@ -60,7 +60,9 @@ class Rounding(nn.Module):
             if segments is not None:
                 tiles = segments.owners.clamp(max=self.count - 1)
                 scales = scales[tiles].repeat_interleave(len(x) // len(tiles), 0)
-        return _passing(x, lambda x: rounded(x, scales, self.scheme.grid, self.scheme.two_level))
+        if self.scheme.two_level:
+            return _ByBlock.apply(x, scales, self.scheme.grid)
+        return _passing(x, lambda x: rounded(x, scales, self.scheme.grid, False))
 
 
 @dataclass(frozen=True)
@@ -97,3 +99,18 @@ def _fixed(weight: Weight) -> Weight:
 
 def _passing(x: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
     return mirrored(x, change, lambda grad: grad)
+
+
+class _ByBlock(torch.autograd.Function):
+    """A block's rounding errors grow with its largest value, which so learns what they cost."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, scales: Tensor, grid: Grid) -> Tensor:
+        ctx.grid = grid
+        ctx.save_for_backward(x, scales)
+        return rounded(x, scales, grid, True)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        x, scales = ctx.saved_tensors
+        return rounded_backward(grad, x, scales, ctx.grid), None, None
