@@ -28,7 +28,7 @@ FORMATS = {
 }
 DISTILLING = {
     "train": {"objective": "distill", "steps": 122, "global_batch": 8},
-    "optimizer": {"lr": 1e-3, "weight_decay": 0},
+    "optimizer": {"lr": 5e-4, "weight_decay": 0},
 }
 
 

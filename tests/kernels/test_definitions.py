@@ -7,6 +7,7 @@ from archspan.kernels.adamw import AdamStep, adamw
 from archspan.kernels.fp8 import cast_rows, transpose_pair
 from archspan.kernels.matmul import scaled_matmul
 from archspan.kernels.noise import Noise, step_key
+from archspan.kernels.rounding import FP4, rounded, rounded_backward
 from archspan.parallel.boxes import Box, noise_keys
 from tests.small import distance
 
@@ -22,6 +23,15 @@ def test_a_cast_hardly_depends_on_how_columns_are_split():
     halves = torch.cat([cast_rows(half).widened() for half in x.chunk(2, 1)], 1)
     assert distance(halves, cast_rows(x).widened()) < 1e-6
     assert 0.02 < distance(halves, x) < 0.03  # three bits of mantissa
+
+
+def test_the_gradient_of_rounding_by_block_is_that_of_errors_which_follow_the_largest_value():
+    x, grad, scales = normal(9, 64).requires_grad_(), normal(18, 32).view(9, 64), torch.full((1, 1), 0.01)
+    largest = x.view(9, 4, 16).abs().amax(2, keepdim=True)
+    shares = ((rounded(x.detach(), scales, FP4, True) - x).view(9, 4, 16) / largest).detach()
+    (expected,) = torch.autograd.grad(x + (shares * largest).view(9, 64), x, grad)
+    assert distance(rounded_backward(grad, x.detach(), scales, FP4), expected) < 1e-6 < distance(grad, expected)
+    assert rounded_backward(grad, torch.zeros(9, 64), scales, FP4).equal(grad)
 
 
 def test_one_huge_row_leaves_the_others_in_the_weight_gradient():

@@ -1,4 +1,4 @@
-"""Simulated quantization, as parts of a `Linear` and of attention. Gradients pass through rounding unchanged.
+"""Simulated quantization, as parts of a `Linear` and of attention. Gradients pass straight through rounding.
 
 Scales are weights that nothing moves. A matrix's have a row for each of its rows, so any layout splits them with it.
 """
