@@ -146,6 +146,14 @@ def _adapters_flops(linear: Linear) -> float:
     return 6 * ranks * (linear.weight.local_shape[1] + linear.width)
 
 
+def _left_by_rounding(linears: list[Linear], moes: list[MoE]) -> int:
+    """The values of a row's rounded inputs, and of its experts' outputs, which are weighted afterwards."""
+    visits = {part: moe.router.routing.chosen for moe in moes for part in moe.experts.modules()}
+    rounding = (part for part in linears if part.rounding and part.rounding.scheme.inputs)
+    outputs = sum(visits[last] * last.width for moe in moes if (last := moe.experts.last).rounding)
+    return outputs + sum(visits.get(part, 1) * part.weight.local_shape[1] for part in rounding)
+
+
 def _row(block: Block, learns: bool, settings: Settings) -> Row:
     span, size, parts = settings.data.seq_len, value_bytes(settings), list(block.modules())
     linears, repeats = [part for part in parts if isinstance(part, Linear)], getattr(block, "unroll", 1)
@@ -165,7 +173,8 @@ def _row(block: Block, learns: bool, settings: Settings) -> Row:
     rounds = 1.5 if any(part.rounding and part.rounding.scheme.inputs for part in linears) else 1.0
     adapts = 1.3 if any(part.adapter for part in linears) else 1.0  # an adapter reads inputs and gradients again
     kept, with_two = (block.kept(size, operand * saves_operands, tp) for tp in (1, 2))
-    needed, recomputable = (rounds * learns * own for own in (kept if block.recomputes else (sum(kept), 0)))
+    needed, recomputable = (learns * own for own in (kept if block.recomputes else (sum(kept), 0)))
+    needed += learns * size * _left_by_rounding(linears, moes)
     entering = learns * (size * len(block.reads) * block.writes["hidden"] if block.recomputes else needed)
     across = sum(part.first.width + part.last.weight.local_shape[1] for part in parts if isinstance(part, Attention))
     across += sum(part.first.width for part in parts if isinstance(part, Mamba))
