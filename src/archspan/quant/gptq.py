@@ -24,9 +24,9 @@ def gptq(weights: Tensor, hessians: Tensor, drifts: Tensor, scheme: Scheme, dtyp
     """For `weights` [M, N, K], from sums [M, K, K] over their inputs x: of x^T x, and of (original - x)^T x."""
     energy, weights, width = hessians.diagonal(dim1=1, dim2=2), weights.float(), weights.shape[2]
     order = energy.argsort(dim=1, descending=True, stable=True)
-    factor, each = _factor(hessians, order), torch.arange(len(weights), device=order.device)[:, None]
     mean = energy.mean(1, keepdim=True)
     mean = mean.where(mean > 0, 1)
+    factor, each = _factor(hessians, order, mean), torch.arange(len(weights), device=order.device)[:, None]
     shift = factor.mT @ (factor @ (weights @ drifts).mT[each, order])
     weights = weights + shift[each, order.argsort()].mT / mean[:, :, None] * CORRECTION
     scales, overall = _searched(weights, energy / mean + DAMPING, scheme, dtype)
@@ -43,12 +43,10 @@ def gptq(weights: Tensor, hessians: Tensor, drifts: Tensor, scheme: Scheme, dtyp
     return Quantized(codes[each, order.argsort()].mT, scales, overall)
 
 
-def _factor(hessians: Tensor, order: Tensor) -> Tensor:
+def _factor(hessians: Tensor, order: Tensor, mean: Tensor) -> Tensor:
     """The upper Cholesky factor of the inverse. Without any input it is the identity, and columns stay apart."""
-    back, mean = order.flip(1), hessians.diagonal(dim1=1, dim2=2).mean(1)[:, None, None]
-    flipped = (
-        hessians.take_along_dim(back[:, :, None], 1).take_along_dim(back[:, None], 2).div_(mean.where(mean > 0, 1))
-    )
+    back = order.flip(1)
+    flipped = hessians.take_along_dim(back[:, :, None], 1).take_along_dim(back[:, None], 2).div_(mean[:, :, None])
     failed = torch.ones_like(order[:, 0])
     for damping in (DAMPING, 10 * DAMPING, 100 * DAMPING):  # rounding can leave a sum short of positive definite
         flipped.diagonal(dim1=1, dim2=2).add_((failed > 0)[:, None], alpha=damping)
